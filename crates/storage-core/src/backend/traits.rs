@@ -1,0 +1,179 @@
+//! What a back end implements.
+
+use std::any::Any;
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::{Device, Result, Stream, Uuid};
+
+/// One kind of device.
+pub trait Backend: Any + Send + Sync {
+    /// The name before the colon in `npu:0`: lower-case letters, digits and `_`.
+    fn name(&self) -> &str;
+
+    /// The devices in index order, or why the back end cannot work here.
+    ///
+    /// Start the driver here and not before: registering a back end must cost nothing and must
+    /// not spoil a later `fork`.
+    fn devices(&self) -> Result<Vec<DeviceInfo>>;
+
+    /// Every route that this back end has, whether or not it works here.
+    fn routes(&self) -> Vec<Arc<dyn Route>>;
+
+    /// Allocates `len` bytes, a multiple of [`DeviceInfo::granularity`]. Memory is to be
+    /// exportable by `route` if one is named, and otherwise by the best route that works.
+    fn allocate(&self, device: Device, len: usize, route: Option<&str>) -> Result<Box<dyn Memory>>;
+
+    /// Blocks until the work now queued on `stream` has finished.
+    fn synchronize(&self, device: Device, stream: Stream) -> Result<()>;
+
+    /// Marks the work now queued on `stream`, without blocking. With `None`, a background thread
+    /// calls [`Backend::synchronize`] in its place.
+    fn record(&self, _device: Device, _stream: Stream) -> Result<Option<Box<dyn Fence>>> {
+        Ok(None)
+    }
+
+    /// How long a dead process's device work may still touch the memory that it held.
+    fn dead_holder_delay(&self) -> Duration {
+        Duration::ZERO
+    }
+}
+
+/// Facts about one device.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The product's name, for people.
+    pub name: String,
+    /// The identity by which other processes find the device.
+    pub uuid: Uuid,
+    /// The memory that this process may use, in bytes. Pools derive their budget from it.
+    pub memory: usize,
+    /// Allocations are multiples of this power of two.
+    pub granularity: usize,
+}
+
+impl DeviceInfo {
+    /// A device with a granularity of 4 KiB.
+    pub fn new(name: impl Into<String>, uuid: Uuid, memory: usize) -> Self {
+        Self { name: name.into(), uuid, memory, granularity: 4096 }
+    }
+}
+
+/// One allocation, freed or unmapped when dropped. The host need not be able to address it.
+///
+/// Callers keep every range within [`Memory::size`].
+///
+/// # Safety
+///
+/// `size` and `host_ptr` must never change. A `host_ptr` must be valid for reads and writes of
+/// `size` initialised bytes until the value is dropped.
+#[allow(unsafe_code, reason = "states a contract")]
+pub unsafe trait Memory: Any + Send + Sync {
+    /// The length in bytes.
+    fn size(&self) -> usize;
+
+    /// Copies to the host, and returns when `into` is filled.
+    fn read(&self, offset: usize, into: &mut [u8]) -> Result<()>;
+
+    /// Copies from the host, and returns when the device has the bytes.
+    fn write(&self, offset: usize, from: &[u8]) -> Result<()>;
+
+    /// Where the host sees the first byte, if it does.
+    fn host_ptr(&self) -> Option<NonNull<u8>> {
+        None
+    }
+
+    /// Where the device sees the first byte, if it has addresses.
+    fn device_address(&self) -> Option<u64> {
+        None
+    }
+
+    /// False if no route can ever export this memory, which spares it a ledger.
+    fn is_exportable(&self) -> bool {
+        true
+    }
+
+    /// Whether importers keep the bytes after this value is dropped. If not, it is kept until
+    /// they have let go.
+    fn outlives_exporter(&self) -> bool {
+        false
+    }
+
+    /// `range` is about to be used. Its contents must not change: parts may be in use already.
+    /// `in_bulk` says that most of it will be written soon.
+    fn prepare(&self, _range: Range<usize>, _in_bulk: bool) -> Result<()> {
+        Ok(())
+    }
+
+    /// Nobody holds `range`; its pages may go back to the system.
+    fn discard(&self, _range: Range<usize>) {}
+
+    /// Descriptors are scarce: close those that are kept only for exporting again.
+    fn close_descriptors(&mut self) {}
+}
+
+/// A point in a stream's work.
+pub trait Fence: Send {
+    /// Whether the work before the point has finished, or can no longer run. Never blocks.
+    fn is_done(&self) -> bool;
+}
+
+/// One way for memory to reach another process without a copy.
+pub trait Route: Send + Sync {
+    /// The name in reports and on the wire.
+    fn name(&self) -> &str;
+
+    /// Of the routes that work for both ends, the highest wins.
+    fn priority(&self) -> i32;
+
+    /// The guarantee that this route cannot keep, if any, in a sentence.
+    fn caveat(&self) -> Option<&str> {
+        None
+    }
+
+    /// Whether the route works for `device` in this process. Returns the facts that a peer needs
+    /// for [`Route::compatible`], or the reason that it does not.
+    fn viable(&self, device: Device) -> Result<Vec<u8>>;
+
+    /// Whether the route works between this process and one that reported `peer_facts`, which
+    /// are untrusted.
+    fn compatible(&self, _device: Device, _peer_facts: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Describes `memory`, allocated or imported by this back end, to another process.
+    /// `importer` holds that process's facts where it is known.
+    ///
+    /// [`Error::NotLendable`](crate::Error::NotLendable) says that this memory cannot go by this
+    /// route, and lets the next be tried.
+    fn export(&self, memory: &dyn Memory, importer: Option<&[u8]>) -> Result<Exported>;
+
+    /// Maps `size` bytes that another process exported. Every argument is untrusted.
+    fn import(&self, device: Device, size: usize, exported: Exported) -> Result<Box<dyn Memory>>;
+}
+
+/// Memory as it crosses between processes.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Exported {
+    /// At most [`Exported::MAX_BYTES`].
+    pub bytes: Vec<u8>,
+    /// At most [`Exported::MAX_DESCRIPTORS`].
+    pub descriptors: Vec<OwnedFd>,
+}
+
+impl Exported {
+    /// The longest description of one allocation.
+    pub const MAX_BYTES: usize = 4096;
+    /// The most descriptors for one allocation.
+    pub const MAX_DESCRIPTORS: usize = 7;
+
+    /// An export made of `bytes` and `descriptors`; either may be empty.
+    pub fn new(bytes: Vec<u8>, descriptors: Vec<OwnedFd>) -> Self {
+        Self { bytes, descriptors }
+    }
+}

@@ -1,0 +1,177 @@
+//! One hold on a range of a segment, given up when the last local storage is dropped.
+
+use std::mem;
+use std::sync::{Arc, Mutex};
+
+use smallvec::SmallVec;
+
+use crate::backend::{Backend, Fence, backend};
+use crate::lease::Lease;
+use crate::pool::{Heap, Span};
+use crate::process::{Backoff, Generation, lock, schedule};
+use crate::segment::Backing;
+use crate::{Device, Error, Result, Stream};
+
+/// What keeps a block's bytes, and who is told when it is dropped.
+pub(crate) enum Home {
+    /// Memory that cannot leave this process.
+    Private(Arc<Backing>),
+    Received {
+        lease: Arc<Lease>,
+        slot: u32,
+    },
+    Pooled {
+        lease: Arc<Lease>,
+        heap: Arc<Heap>,
+        span: Span,
+    },
+}
+
+impl Home {
+    fn release(&self) {
+        match self {
+            Self::Private(_) => {}
+            Self::Received { lease, slot } => lease.release(*slot),
+            Self::Pooled { lease, heap, span } => {
+                lease.release(span.slot);
+                heap.give_back(*span);
+            }
+        }
+    }
+
+    fn duplicate(&self) -> Self {
+        match self {
+            Self::Private(backing) => Self::Private(backing.clone()),
+            Self::Received { lease, slot } => Self::Received { lease: lease.clone(), slot: *slot },
+            Self::Pooled { lease, heap, span } => {
+                Self::Pooled { lease: lease.clone(), heap: heap.clone(), span: *span }
+            }
+        }
+    }
+}
+
+pub(crate) struct Block {
+    home: Home,
+    /// Within the backing, as is `offset + len`.
+    pub offset: usize,
+    pub len: usize,
+    pub generation: Generation,
+    /// Streams with work on the block. Never locked for host memory.
+    streams: Mutex<SmallVec<[Stream; 2]>>,
+}
+
+impl Block {
+    #[inline]
+    pub fn new(home: Home, offset: usize, len: usize) -> Arc<Self> {
+        let (generation, streams) = (Generation::current(), Mutex::default());
+        Arc::new(Self { home, offset, len, generation, streams })
+    }
+
+    /// The lease and slot that count this block.
+    #[inline]
+    pub fn hold(&self) -> Option<(&Arc<Lease>, u32)> {
+        match &self.home {
+            Home::Private(_) => None,
+            Home::Received { lease, slot } => Some((lease, *slot)),
+            Home::Pooled { lease, span, .. } => Some((lease, span.slot)),
+        }
+    }
+
+    #[inline]
+    pub fn backing(&self) -> &Backing {
+        match &self.home {
+            Home::Private(backing) => backing,
+            Home::Received { lease, .. } | Home::Pooled { lease, .. } => &lease.segment.backing,
+        }
+    }
+
+    #[inline]
+    fn has_streams(&self) -> bool {
+        !self.backing().device.is_host() && self.generation.is_current()
+    }
+
+    pub fn record_stream(&self, stream: Stream) {
+        if self.has_streams() {
+            let mut streams = lock(&self.streams);
+            if !streams.contains(&stream) {
+                streams.push(stream);
+            }
+        }
+    }
+
+    pub fn streams(&self) -> SmallVec<[Stream; 2]> {
+        if self.has_streams() { lock(&self.streams).clone() } else { SmallVec::new() }
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        let device = self.backing().device;
+        let wait = |stream| backend(device.backend())?.synchronize(device, stream);
+        self.streams().into_iter().try_for_each(wait)
+    }
+
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        Error::check_bounds(offset, into.len(), self.len)?;
+        self.synchronize()?;
+        self.backing().memory().read(self.offset + offset, into)
+    }
+
+    pub fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
+        Error::check_bounds(offset, from.len(), self.len)?;
+        self.synchronize()?;
+        self.backing().memory().write(self.offset + offset, from)
+    }
+
+    /// Releases the hold once the device's work on the block is done, without blocking.
+    #[cold]
+    fn release_after_streams(&mut self) {
+        let device = self.backing().device;
+        let streams = mem::take(&mut *lock(&self.streams));
+        let Ok(backend) = backend(device.backend()) else { return self.home.release() };
+        let mut pending: Vec<_> =
+            streams.into_iter().map(|stream| Work::mark(backend, device, stream)).collect();
+        pending.retain(|work| !matches!(work, Work::Fenced(fence) if fence.is_done()));
+        if pending.is_empty() {
+            return self.home.release();
+        }
+        let (home, mut pauses) = (self.home.duplicate(), Backoff::default());
+        // On an error the task stays queued, and the block held: late, but never early.
+        let _ = schedule(pauses.step(), move || {
+            pending.retain(|work| !work.is_done(backend, device));
+            if pending.is_empty() {
+                home.release();
+            }
+            (!pending.is_empty()).then(|| pauses.step())
+        });
+    }
+}
+
+impl Drop for Block {
+    #[inline]
+    fn drop(&mut self) {
+        if self.has_streams() { self.release_after_streams() } else { self.home.release() }
+    }
+}
+
+/// A stream's work up to the drop of a block.
+enum Work {
+    Fenced(Box<dyn Fence>),
+    /// The back end has no fences, so the only way to know is to wait.
+    Unfenced(Stream),
+}
+
+impl Work {
+    fn mark(backend: &dyn Backend, device: Device, stream: Stream) -> Self {
+        backend.record(device, stream).ok().flatten().map_or(Self::Unfenced(stream), Self::Fenced)
+    }
+
+    fn is_done(&self, backend: &dyn Backend, device: Device) -> bool {
+        match self {
+            Self::Fenced(fence) => fence.is_done(),
+            Self::Unfenced(stream) => {
+                // A stream that cannot be waited for has no work left that can run.
+                let _ = backend.synchronize(device, *stream);
+                true
+            }
+        }
+    }
+}

@@ -1,0 +1,151 @@
+use std::io;
+
+use rustix::process::{Resource, getrlimit};
+
+use crate::Device;
+
+/// The result of a call into this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. Each message names the cause and, for a limit, the remedy.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say what each field is")]
+pub enum Error {
+    /// The pool would pass its budget.
+    #[error(
+        "cannot allocate {requested} bytes on {device}: segments in use take {reserved} of the \
+         pool's budget of {budget} bytes; drop storages or raise the budget"
+    )]
+    Budget { device: Device, requested: usize, reserved: usize, budget: usize },
+
+    /// The process or the system has no descriptor left.
+    #[error(
+        "{call}: too many open files (RLIMIT_NOFILE is {limit}); close some or raise `ulimit -n`"
+    )]
+    DescriptorLimit { call: &'static str, limit: u64 },
+
+    /// Every lease of a segment is taken.
+    #[error(
+        "a segment can be lent through at most {limit} connections and unopened handles at once; \
+         open or drop some"
+    )]
+    LeaseLimit { limit: usize },
+
+    /// A byte range lies outside its storage.
+    #[error("{len} bytes at offset {offset} do not fit in a storage of {size} bytes")]
+    OutOfBounds { offset: usize, len: usize, size: usize },
+
+    /// The caller passed a value that cannot work.
+    #[error("invalid {what}: {reason}")]
+    Invalid { what: &'static str, reason: String },
+
+    /// Data from another process failed validation.
+    #[error("malformed {what} from the peer: {reason}")]
+    Malformed { what: &'static str, reason: String },
+
+    /// The other process speaks another version of the format.
+    #[error(
+        "the peer uses wire version {theirs} and this process uses {ours}; use matching \
+         tensorlend releases"
+    )]
+    Version { ours: u32, theirs: u32 },
+
+    /// A slice was asked of memory that is not on the host.
+    #[error("storage on {device} is not host memory; copy it with `read` or `write`")]
+    NotHost { device: Device },
+
+    /// A write to frozen storage.
+    #[error("the storage is frozen and cannot be written")]
+    Frozen,
+
+    /// A slice was asked of storage that others may be writing.
+    #[error("shared-writable storage has no slice view; use `read`, `write` or `host_ptr`")]
+    NotFrozen,
+
+    /// The value came through `fork` and works only in the parent.
+    #[error("this {what} was inherited through fork and works only in the process that made it")]
+    Inherited { what: &'static str },
+
+    /// No such back end, or no such device in it.
+    #[error("no device {name}: {reason}")]
+    NoDevice { name: String, reason: String },
+
+    /// A back end or route cannot work here.
+    #[error("{name} is unavailable: {reason}")]
+    Unavailable { name: String, reason: String },
+
+    /// The storage cannot reach another process without a copy.
+    #[error("the storage cannot be lent without a copy: {reason}")]
+    NotLendable { reason: String },
+
+    /// A back end's own call failed.
+    #[error("{backend}: {call} failed: {reason}")]
+    Backend { backend: String, call: String, reason: String },
+
+    /// A system call failed.
+    #[error("{call} failed: {cause}")]
+    Os { call: &'static str, cause: io::Error },
+}
+
+impl Error {
+    /// Wraps a failed system call, telling the descriptor limit from other causes.
+    pub fn os(call: &'static str, cause: impl Into<io::Error>) -> Self {
+        let cause = cause.into();
+        match cause.raw_os_error() {
+            Some(libc::EMFILE | libc::ENFILE) => Self::DescriptorLimit {
+                call,
+                limit: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
+            },
+            _ => Self::Os { call, cause },
+        }
+    }
+
+    /// Fails with [`Error::OutOfBounds`] unless `len` bytes at `offset` fit in `size`.
+    #[inline]
+    pub fn check_bounds(offset: usize, len: usize, size: usize) -> Result<()> {
+        match offset.checked_add(len) {
+            Some(end) if end <= size => Ok(()),
+            _ => Err(Self::OutOfBounds { offset, len, size }),
+        }
+    }
+
+    /// An [`Error::Invalid`].
+    #[cold]
+    pub fn invalid(what: &'static str, reason: impl ToString) -> Self {
+        Self::Invalid { what, reason: reason.to_string() }
+    }
+
+    /// An [`Error::Malformed`].
+    #[cold]
+    pub fn malformed(what: &'static str, reason: impl ToString) -> Self {
+        Self::Malformed { what, reason: reason.to_string() }
+    }
+
+    /// An [`Error::Unavailable`].
+    pub fn unavailable(name: impl ToString, reason: impl ToString) -> Self {
+        Self::Unavailable { name: name.to_string(), reason: reason.to_string() }
+    }
+
+    /// An [`Error::NotLendable`].
+    pub fn not_lendable(reason: impl ToString) -> Self {
+        Self::NotLendable { reason: reason.to_string() }
+    }
+
+    /// The segment's descriptors were closed on arrival.
+    pub(crate) fn shed() -> Self {
+        Self::not_lendable(
+            "it arrived when over half of RLIMIT_NOFILE was in use, so only its mapping was kept; \
+             raise `ulimit -n`",
+        )
+    }
+
+    /// An [`Error::Backend`].
+    pub fn backend(backend: impl ToString, call: impl ToString, reason: impl ToString) -> Self {
+        Self::Backend {
+            backend: backend.to_string(),
+            call: call.to_string(),
+            reason: reason.to_string(),
+        }
+    }
+}

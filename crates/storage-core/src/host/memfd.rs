@@ -1,0 +1,51 @@
+//! Making and checking the sealed memfds that hold data, ledgers and rings.
+
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
+use rustix::process::{Resource, getrlimit};
+
+use crate::{Error, Result};
+
+/// A memfd of `len` zero bytes whose size and seals can never change.
+pub fn create(name: &str, len: u64) -> Result<OwnedFd> {
+    // Past this limit the kernel sends SIGXFSZ, which ends the process.
+    if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < len) {
+        let reason = format!("it needs {len} bytes and RLIMIT_FSIZE is {limit}; raise `ulimit -f`");
+        return Err(Error::unavailable("shared memory", reason));
+    }
+    let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
+        .map_err(|cause| Error::os("memfd_create", cause))?;
+    fs::ftruncate(&fd, len).map_err(|cause| Error::os("ftruncate", cause))?;
+    fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
+        .map_err(|cause| Error::os("sealing a memfd", cause))?;
+    Ok(fd)
+}
+
+/// Checks that a mapping of the first `len` bytes of `fd` can never raise SIGBUS.
+pub fn check(fd: BorrowedFd<'_>, len: u64, what: &'static str) -> Result<SealFlags> {
+    // hugetlbfs has seals too, but its faults fail when the reserve runs out.
+    let on_tmpfs = fs::fstatfs(fd).is_ok_and(|found| found.f_type == libc::TMPFS_MAGIC);
+    let seals = fs::fcntl_get_seals(fd).unwrap_or(SealFlags::empty());
+    if !on_tmpfs || !seals.contains(SealFlags::SHRINK) {
+        return Err(Error::malformed(what, "it is not a memfd sealed against shrinking"));
+    }
+    check_size(fd, len, what)?;
+    Ok(seals)
+}
+
+pub(super) fn check_size(fd: BorrowedFd<'_>, len: u64, what: &'static str) -> Result<()> {
+    let size = fs::fstat(fd).map_err(|cause| Error::os("fstat", cause))?.st_size;
+    if u64::try_from(size).unwrap_or(0) < len {
+        return Err(Error::malformed(what, format!("it has {size} bytes, not {len}")));
+    }
+    Ok(())
+}
+
+/// A new open file description of the same memfd, which shares no lock with `fd`.
+pub(crate) fn reopen(fd: BorrowedFd<'_>) -> Result<OwnedFd> {
+    // `/proc/self` lists no descriptors once the main thread has exited.
+    let path = format!("/proc/thread-self/fd/{}", fd.as_raw_fd());
+    fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
+        .map_err(|cause| Error::os("reopening a ledger through /proc (is it mounted?)", cause))
+}

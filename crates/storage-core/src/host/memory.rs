@@ -1,0 +1,119 @@
+//! Host memory that other processes can map.
+#![allow(unsafe_code, reason = "implements `Memory` over a mapping")]
+
+use std::ops::Range;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::NonNull;
+
+use rustix::fs::{self, FallocateFlags, SealFlags};
+use rustix::mm::MapFlags;
+
+use super::mapping::{HUGE_PAGE, Mapping, copy_in, copy_out};
+use super::{limits, memfd};
+use crate::backend::Memory;
+use crate::{Error, Result};
+
+const DMA_BUF_MAGIC: fs::FsWord = 0x444d_4142;
+
+/// A mapped memfd or DMA-BUF: host memory that can be lent without a copy.
+pub struct SharedMemory {
+    mapping: Mapping,
+    fd: Option<OwnedFd>,
+    owner: Option<Box<dyn Send + Sync>>,
+}
+
+impl SharedMemory {
+    /// A new sealed memfd of `len` zero bytes.
+    pub fn create(len: usize) -> Result<Self> {
+        let fd = memfd::create("tensorlend", len as u64)?;
+        let mapping = Mapping::new(fd.as_fd(), len, MapFlags::SHARED)?;
+        Ok(Self { mapping, fd: Some(fd), owner: None })
+    }
+
+    /// Maps the first `len` bytes of a DMA-BUF, or of a memfd sealed against shrinking. A
+    /// write-sealed memfd is mapped copy-on-write.
+    pub fn from_fd(fd: OwnedFd, len: usize) -> Result<Self> {
+        let seals = if fs::fstatfs(&fd).is_ok_and(|found| found.f_type == DMA_BUF_MAGIC) {
+            memfd::check_size(fd.as_fd(), len as u64, "segment")?;
+            SealFlags::empty()
+        } else {
+            memfd::check(fd.as_fd(), len as u64, "segment")?
+        };
+        let write_sealed = seals.intersects(SealFlags::WRITE | SealFlags::FUTURE_WRITE);
+        let sharing = if write_sealed { MapFlags::PRIVATE } else { MapFlags::SHARED };
+        let mapping = Mapping::new(fd.as_fd(), len, sharing)?;
+        Ok(Self { mapping, fd: Some(fd), owner: None })
+    }
+
+    /// Attaches the value whose drop gives the memory back, such as a camera's buffer. Once
+    /// adopted, it is dropped after the last holder in any process has let go.
+    pub fn with_owner(mut self, owner: impl Send + Sync + 'static) -> Self {
+        self.owner = Some(Box::new(owner));
+        self
+    }
+
+    /// A new descriptor of the memory.
+    pub fn descriptor(&self) -> Result<OwnedFd> {
+        let fd = self.fd.as_ref().ok_or_else(Error::shed)?;
+        fd.try_clone().map_err(|cause| Error::os("dup", cause))
+    }
+}
+
+// SAFETY: the mapping is fixed, readable and writable, and its file cannot shrink.
+unsafe impl Memory for SharedMemory {
+    fn size(&self) -> usize {
+        self.mapping.bytes().len()
+    }
+
+    fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        // SAFETY: `self` keeps the mapping alive.
+        unsafe { copy_out(self.mapping.bytes(), offset, into) }
+    }
+
+    fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
+        // SAFETY: `self` keeps the mapping alive.
+        unsafe { copy_in(self.mapping.bytes(), offset, from) }
+    }
+
+    fn host_ptr(&self) -> Option<NonNull<u8>> {
+        Some(self.mapping.bytes().cast())
+    }
+
+    fn outlives_exporter(&self) -> bool {
+        self.owner.is_none()
+    }
+
+    fn prepare(&self, range: Range<usize>, in_bulk: bool) -> Result<()> {
+        if let Some(fd) = self.fd.as_ref().filter(|_| limits::overcommit_is_strict()) {
+            fs::fallocate(fd, FallocateFlags::empty(), range.start as u64, range.len() as u64)
+                .map_err(|cause| Error::os("committing memory (vm.overcommit_memory=2)", cause))?;
+        }
+        if in_bulk {
+            for page in range.start / HUGE_PAGE..range.end.div_ceil(HUGE_PAGE) {
+                let refusal = self.mapping.collapse(page * HUGE_PAGE).err();
+                let code = refusal.and_then(|cause| cause.raw_os_error());
+                // Huge pages are optional: these say that the kernel has none to give.
+                if matches!(code, Some(libc::EINVAL | libc::EPERM | libc::ENOSYS)) {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn discard(&self, range: Range<usize>) {
+        self.mapping.punch(range);
+    }
+
+    fn close_descriptors(&mut self) {
+        self.fd = None;
+    }
+}
+
+/// Whether the kernel gives huge pages to shared memory, and why not. Without them, fresh memory
+/// is slower to fault in; nothing else changes.
+pub fn huge_pages() -> Result<()> {
+    SharedMemory::create(HUGE_PAGE)?.mapping.collapse(0).map_err(|cause| {
+        Error::unavailable("MADV_COLLAPSE", format!("{cause}; it needs Linux 6.1 or later"))
+    })
+}

@@ -1,0 +1,200 @@
+//! The counting protocol. A peer can write any of these words, so no value may cause a panic.
+//!
+//! A hold passes on in three steps: count it in the new column, announce the move, and only then
+//! release the old. A scan that misses the first step but sees the last must also see the second.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+#[cfg(not(all(test, loom)))]
+pub(super) use std::sync::atomic::{AtomicU32, AtomicU64};
+
+#[cfg(all(test, loom))]
+pub(super) use loom::sync::atomic::{AtomicU32, AtomicU64};
+
+/// Where a column is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Phase {
+    /// Holds nothing.
+    Free = 0,
+    /// On its way to a receiver. Grants count.
+    Offered = 1,
+    /// Taken by a receiver. Grants that it has not accepted count, and its holds.
+    Open = 2,
+    /// Accepts no more grants. Only holds count.
+    Sealed = 3,
+}
+
+/// One claim of a column: a generation above two bits of [`Phase`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Tenure(pub u64);
+
+impl Tenure {
+    pub fn phase(self) -> Phase {
+        [Phase::Free, Phase::Offered, Phase::Open, Phase::Sealed][(self.0 & 3) as usize]
+    }
+
+    pub fn with(self, phase: Phase) -> Self {
+        Self(self.0 & !3 | phase as u64)
+    }
+
+    pub fn successor(self, phase: Phase) -> Self {
+        Self(self.0.wrapping_add(4)).with(phase)
+    }
+}
+
+#[derive(Default)]
+#[repr(transparent)]
+pub(crate) struct ColumnState(AtomicU64);
+
+impl ColumnState {
+    /// Acquire: whoever sees a column sealed or free sees the holds counted before that.
+    #[inline]
+    pub fn get(&self) -> Tenure {
+        Tenure(self.0.load(Acquire))
+    }
+
+    /// For the holder of the column's lock.
+    pub fn set(&self, tenure: Tenure) {
+        self.0.store(tenure.0, Release);
+    }
+
+    /// Moves `from` to another phase. False if the column has moved on since.
+    pub fn advance(&self, from: Tenure, to: Phase) -> bool {
+        self.0.compare_exchange(from.0, from.with(to).0, AcqRel, Acquire).is_ok()
+    }
+}
+
+/// Per slot: which columns to look at, and how often a hold has moved.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Row {
+    /// Bit `n` stands for every column `c` with `c % 64 == n`.
+    columns: AtomicU64,
+    moves: AtomicU64,
+}
+
+impl Row {
+    /// Call after counting a hold in `column`, while still holding the slot elsewhere.
+    #[inline]
+    pub fn announce(&self, column: u32) {
+        self.columns.fetch_or(1 << (column % 64), Relaxed);
+        // Release: a scan that starts after this sees the new count and its bit.
+        self.moves.fetch_add(1, Release);
+    }
+
+    /// For the owner, once it has no hold: whether the slot never left this process.
+    #[inline]
+    pub fn was_never_lent(&self) -> bool {
+        self.columns.load(Relaxed) == 0
+    }
+
+    /// For the owner, once nobody holds the slot.
+    #[inline]
+    pub fn reset(&self) {
+        self.columns.store(0, Relaxed);
+    }
+}
+
+const HOLDS: u64 = 0x7fff_ffff;
+/// Held until the column dies, for a forked child that could get no column of its own.
+const PINNED: u64 = 0x8000_0000;
+const ACCEPTED: u64 = 1 << 32;
+
+/// One slot in one column. Each side writes its own word, on its own cache line.
+#[derive(Clone, Copy)]
+pub(crate) struct Cell<'a> {
+    /// Grants made, by the column's one sender.
+    pub(super) granted: &'a AtomicU32,
+    /// The receiver's: grants accepted (32 bits), `PINNED`, and holds (31 bits).
+    pub(super) held: &'a AtomicU64,
+}
+
+impl Cell<'_> {
+    #[inline]
+    pub fn grant(self) {
+        self.granted.store(self.granted.load(Relaxed).wrapping_add(1), Relaxed);
+    }
+
+    /// Takes back a grant that was never published.
+    pub fn revoke(self) {
+        self.granted.store(self.granted.load(Relaxed).wrapping_sub(1), Relaxed);
+    }
+
+    /// Turns a grant into a hold in one step. `SeqCst` is for `wait_out_fork`.
+    #[inline]
+    pub fn accept(self) {
+        self.held.fetch_add(ACCEPTED + 1, SeqCst);
+    }
+
+    /// Counts holds that no grant stands for. `SeqCst` is for `wait_out_fork`.
+    #[inline]
+    pub fn hold(self, count: u32) {
+        self.held.fetch_add(count.into(), SeqCst);
+    }
+
+    /// Release: the holder's reads, and any move it announced, come before the owner's reuse.
+    #[inline]
+    pub fn release(self) {
+        self.held.fetch_sub(1, Release);
+    }
+
+    pub fn pin(self) {
+        self.held.fetch_or(PINNED, Relaxed);
+    }
+
+    pub fn holds(self) -> u32 {
+        (self.held.load(Relaxed) & HOLDS) as u32
+    }
+
+    /// Whether the cell keeps its slot from reuse, in a column that is in `phase`.
+    #[inline]
+    pub fn is_held(self, phase: Phase) -> bool {
+        // Acquire: pairs with `release`.
+        let held = self.held.load(Acquire);
+        let in_flight = || self.granted.load(Relaxed) != (held >> 32) as u32;
+        match phase {
+            Phase::Free => false,
+            Phase::Sealed => held as u32 != 0,
+            Phase::Offered | Phase::Open => held as u32 != 0 || in_flight(),
+        }
+    }
+}
+
+/// The columns of one slot, as a scan reads them.
+pub(super) trait Columns {
+    /// One more than the highest column ever claimed.
+    fn count(&self) -> u32;
+    fn state(&self, column: u32) -> Tenure;
+    /// `None` if the cell cannot be read, or is to count as held for another reason.
+    fn cell(&mut self, column: u32) -> Option<Cell<'_>>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Free,
+    HeldBy(u32),
+    /// A holder passed the slot on during the scan, so it was held then.
+    Moved,
+}
+
+/// Finds a holder of `row`'s slot, other than the column `ignored`.
+#[inline]
+pub(super) fn scan(row: &Row, columns: &mut impl Columns, ignored: Option<u32>) -> Verdict {
+    // Acquire: pairs with `announce`.
+    let moves = row.moves.load(Acquire);
+    let mut candidates = row.columns.load(Relaxed);
+    let count = columns.count();
+    while candidates != 0 {
+        let mut column = candidates.trailing_zeros();
+        candidates &= candidates - 1;
+        while column < count {
+            let phase = columns.state(column).phase();
+            let counts = phase != Phase::Free && Some(column) != ignored;
+            if counts && columns.cell(column).is_none_or(|cell| cell.is_held(phase)) {
+                return Verdict::HeldBy(column);
+            }
+            column += 64;
+        }
+    }
+    // The acquiring loads above keep this one after them.
+    if row.moves.load(Relaxed) == moves { Verdict::Free } else { Verdict::Moved }
+}

@@ -1,0 +1,200 @@
+//! The ledger file: who may use which column.
+//!
+//! Byte `2c` is locked by column `c`'s lease, and tells whether the holder lives. Byte `2c + 1` is
+//! locked by its sender, so that a column is not claimed again while late grants can land in it.
+#![allow(unsafe_code, reason = "rustix has no open-file-description locks")]
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use rustix::fs::{self, FallocateFlags};
+
+use super::counts::{ColumnState, Phase, Row, Tenure};
+use super::layout::{ColumnMap, HeaderMap, Layout, MAX_COLUMNS, MAX_SLOTS};
+use crate::host::memfd;
+use crate::{Error, Result};
+
+/// The column of the process that made the segment. It is never claimed again.
+pub(crate) const OWNER_COLUMN: u32 = 0;
+
+/// A ledger's inode: the same in every namespace, and not for a peer to choose.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct LedgerId(u64);
+
+impl LedgerId {
+    /// Every memfd is on one internal file system, so the inode number is enough.
+    pub fn of(fd: BorrowedFd<'_>) -> Result<Self> {
+        Ok(Self(fs::fstat(fd).map_err(|cause| Error::os("fstat", cause))?.st_ino))
+    }
+}
+
+pub(crate) struct Ledger {
+    pub id: LedgerId,
+    /// Holds no lock. `None` under descriptor pressure.
+    fd: Option<OwnedFd>,
+    layout: Layout,
+    header: HeaderMap,
+    pub(super) dead_holder_delay: Duration,
+}
+
+/// A column that `fd` has just locked and cleared.
+pub(crate) struct Claim {
+    pub fd: OwnedFd,
+    pub column: u32,
+    pub tenure: Tenure,
+}
+
+impl Ledger {
+    /// A new ledger, and the owner's claim on it.
+    pub fn create(slots: u32, dead_holder_delay: Duration) -> Result<(Self, Claim)> {
+        let layout = Layout { slots };
+        let fd = memfd::create("tensorlend-ledger", layout.file_len())?;
+        let owner = memfd::reopen(fd.as_fd())?;
+        let ledger = Self::over(fd, layout, dead_holder_delay)?;
+        ledger.header.counters().columns.store(OWNER_COLUMN + 1, Relaxed);
+        set_lock(owner.as_fd(), holder_byte(OWNER_COLUMN), libc::F_WRLCK)?;
+        let claim = ledger.start_tenure(owner, OWNER_COLUMN, Phase::Sealed)?;
+        Ok((ledger, claim))
+    }
+
+    /// The ledger behind a lease that a peer sent.
+    pub fn open(lease: BorrowedFd<'_>, slots: u32, dead_holder_delay: Duration) -> Result<Self> {
+        if !(1..=MAX_SLOTS).contains(&slots) {
+            return Err(Error::malformed("ledger", format!("{slots} slots")));
+        }
+        let layout = Layout { slots };
+        memfd::check(lease, layout.file_len(), "ledger")?;
+        Self::over(memfd::reopen(lease)?, layout, dead_holder_delay)
+    }
+
+    fn over(fd: OwnedFd, layout: Layout, dead_holder_delay: Duration) -> Result<Self> {
+        let header = HeaderMap::new(fd.as_fd(), layout)?;
+        Ok(Self { id: LedgerId::of(fd.as_fd())?, fd: Some(fd), layout, header, dead_holder_delay })
+    }
+
+    #[inline]
+    pub fn slots(&self) -> u32 {
+        self.layout.slots
+    }
+
+    #[inline]
+    pub fn row(&self, slot: u32) -> &Row {
+        self.header.row(slot)
+    }
+
+    #[inline]
+    pub fn state(&self, column: u32) -> &ColumnState {
+        self.header.state(column)
+    }
+
+    #[inline]
+    pub(super) fn column_count(&self) -> u32 {
+        self.header.counters().columns.load(Relaxed).clamp(1, MAX_COLUMNS)
+    }
+
+    /// Checks a column number from a peer.
+    pub fn check_column(column: u32) -> Result<()> {
+        if column == OWNER_COLUMN || column >= MAX_COLUMNS {
+            return Err(Error::malformed("lease", format!("column {column} is out of range")));
+        }
+        Ok(())
+    }
+
+    pub fn fd(&self) -> Result<BorrowedFd<'_>> {
+        self.fd.as_ref().map(AsFd::as_fd).ok_or_else(Error::shed)
+    }
+
+    pub fn close_descriptor(&mut self) {
+        self.fd = None;
+    }
+
+    pub fn map_column(&self, through: BorrowedFd<'_>, column: u32) -> Result<ColumnMap> {
+        ColumnMap::new(through, self.layout, column)
+    }
+
+    /// Whether some process still has the lease of `column`. In doubt, yes.
+    pub fn is_leased(&self, column: u32) -> bool {
+        let Ok(fd) = self.fd() else { return true };
+        let mut query = byte_lock(holder_byte(column), libc::F_WRLCK);
+        // SAFETY: `query` is a valid `flock` for the kernel to fill in.
+        let status = unsafe { libc::fcntl(fd.as_raw_fd(), libc::F_OFD_GETLK, &raw mut query) };
+        status != 0 || i32::from(query.l_type) != libc::F_UNLCK
+    }
+
+    /// Claims a column for a new lease, made by reopening `source`. The sender's lock goes to
+    /// `sender`, a description of its own, or else stays with the lease.
+    ///
+    /// Call under `delay_fork`: a child must not inherit a lease by accident.
+    pub fn claim(
+        &self,
+        source: BorrowedFd<'_>,
+        sender: Option<BorrowedFd<'_>>,
+        phase: Phase,
+    ) -> Result<Claim> {
+        let lease = memfd::reopen(source)?;
+        let sender = sender.unwrap_or(lease.as_fd());
+        for column in self.candidates() {
+            if !set_lock(sender, holder_byte(column) + 1, libc::F_WRLCK)? {
+                continue;
+            }
+            if set_lock(lease.as_fd(), holder_byte(column), libc::F_WRLCK)? {
+                return self.start_tenure(lease, column, phase);
+            }
+            set_lock(sender, holder_byte(column) + 1, libc::F_UNLCK)?;
+        }
+        Err(Error::LeaseLimit { limit: MAX_COLUMNS as usize - 1 })
+    }
+
+    /// Free columns; then two in use, whose holders may have died; then new ones; then all.
+    fn candidates(&self) -> impl Iterator<Item = u32> {
+        let counters = self.header.counters();
+        let count = self.column_count();
+        let free = (1..count).filter(|&column| self.state(column).get().phase() == Phase::Free);
+        let tries = if self.dead_holder_delay.is_zero() { 2.min(count - 1) } else { 0 };
+        let busy = (0..tries).map(move |_| 1 + counters.cursor.fetch_add(1, Relaxed) % (count - 1));
+        let new = (count..MAX_COLUMNS).inspect(|column| {
+            counters.columns.fetch_max(column + 1, Relaxed);
+        });
+        free.chain(busy).chain(new).chain(1..count)
+    }
+
+    fn start_tenure(&self, fd: OwnedFd, column: u32, phase: Phase) -> Result<Claim> {
+        let previous = self.state(column).get();
+        if previous.phase() != Phase::Free {
+            std::thread::sleep(self.dead_holder_delay);
+        }
+        if previous != Tenure(0) {
+            let zero = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            let (offset, len) = (self.layout.column_offset(column), self.layout.column_len());
+            fs::fallocate(&fd, zero, offset, len as u64)
+                .map_err(|cause| Error::os("clearing a ledger column", cause))?;
+        }
+        let tenure = previous.successor(phase);
+        self.state(column).set(tenure);
+        Ok(Claim { fd, column, tenure })
+    }
+}
+
+fn holder_byte(column: u32) -> libc::off_t {
+    libc::off_t::from(column) * 2
+}
+
+fn byte_lock(byte: libc::off_t, kind: libc::c_int) -> libc::flock {
+    let (l_type, l_whence) = (kind as libc::c_short, libc::SEEK_SET as libc::c_short);
+    libc::flock { l_type, l_whence, l_start: byte, l_len: 1, l_pid: 0 }
+}
+
+/// Never waits. False if another description has the lock.
+fn set_lock(fd: BorrowedFd<'_>, byte: libc::off_t, kind: libc::c_int) -> Result<bool> {
+    let request = byte_lock(byte, kind);
+    // SAFETY: `request` is a valid `flock`, which the kernel only reads.
+    if unsafe { libc::fcntl(fd.as_raw_fd(), libc::F_OFD_SETLK, &raw const request) } == 0 {
+        return Ok(true);
+    }
+    let cause = std::io::Error::last_os_error();
+    match cause.raw_os_error() {
+        Some(libc::EAGAIN | libc::EACCES) => Ok(false),
+        _ => Err(Error::os("locking a ledger column", cause)),
+    }
+}

@@ -1,0 +1,126 @@
+//! Where each word lies in the ledger file. docs/wire-format.md has the picture.
+#![allow(unsafe_code, reason = "views shared mappings as atomics")]
+
+use std::os::fd::BorrowedFd;
+
+use memmap2::{MmapOptions, MmapRaw};
+
+use super::counts::{AtomicU32, Cell, ColumnState, Row};
+use crate::{Error, Result};
+
+pub(crate) const MAX_COLUMNS: u32 = 4096;
+pub(crate) const MAX_SLOTS: u32 = 1 << 18;
+
+/// The largest page size of any supported kernel.
+const PAGE: usize = 64 << 10;
+const STATES: usize = 128;
+const ROWS: usize = PAGE;
+
+#[repr(C)]
+pub(super) struct Counters {
+    /// One more than the highest column ever claimed.
+    pub columns: AtomicU32,
+    /// Keeps claims off the cache line that scans read.
+    _padding: [AtomicU32; 15],
+    /// Goes round the columns in use, so that claims find dead ones.
+    pub cursor: AtomicU32,
+}
+
+/// The sizes that follow from a slot count.
+#[derive(Clone, Copy)]
+pub(super) struct Layout {
+    pub slots: u32,
+}
+
+impl Layout {
+    fn header_len(self) -> usize {
+        ROWS + (self.slots as usize * 16).next_multiple_of(PAGE)
+    }
+
+    /// Rounded to a cache-line pair, which keeps the two sides' words apart.
+    fn granted_offset(self) -> usize {
+        (self.slots as usize * 8).next_multiple_of(128)
+    }
+
+    pub fn column_len(self) -> usize {
+        (self.granted_offset() + self.slots as usize * 4).next_multiple_of(PAGE)
+    }
+
+    pub fn column_offset(self, column: u32) -> u64 {
+        self.header_len() as u64 + u64::from(column) * self.column_len() as u64
+    }
+
+    pub fn file_len(self) -> u64 {
+        self.column_offset(MAX_COLUMNS)
+    }
+}
+
+fn map(fd: BorrowedFd<'_>, offset: u64, len: usize) -> Result<MmapRaw> {
+    let mapped = MmapOptions::new().offset(offset).len(len).map_raw(&fd);
+    mapped.map_err(|cause| Error::os("mapping a ledger (see `ulimit -v`, vm.max_map_count)", cause))
+}
+
+/// Element `index` of the array of `T` that starts at `offset`.
+///
+/// # Safety
+///
+/// `T` must consist of atomics, for which any bits and any concurrent writer are fine, and
+/// `offset` must be aligned for it.
+#[inline]
+unsafe fn element<T>(map: &MmapRaw, offset: usize, index: u32) -> &T {
+    let start = offset + index as usize * size_of::<T>();
+    assert!(start + size_of::<T>() <= map.len(), "ledger indices are validated on arrival");
+    // SAFETY: in bounds of a live mapping whose file cannot shrink; the caller vouches for `T`.
+    unsafe { &*map.as_ptr().add(start).cast() }
+}
+
+/// The part of the file that every user maps.
+pub(super) struct HeaderMap(MmapRaw);
+
+impl HeaderMap {
+    pub fn new(fd: BorrowedFd<'_>, layout: Layout) -> Result<Self> {
+        map(fd, 0, layout.header_len()).map(Self)
+    }
+
+    #[inline]
+    pub fn counters(&self) -> &Counters {
+        // SAFETY: atomics, at the start of a page.
+        unsafe { element(&self.0, 0, 0) }
+    }
+
+    #[inline]
+    pub fn state(&self, column: u32) -> &ColumnState {
+        // SAFETY: an atomic, at an aligned offset.
+        unsafe { element(&self.0, STATES, column) }
+    }
+
+    #[inline]
+    pub fn row(&self, slot: u32) -> &Row {
+        // SAFETY: atomics, at an aligned offset.
+        unsafe { element(&self.0, ROWS, slot) }
+    }
+}
+
+/// One column. It keeps the locks of the file description that it was mapped through.
+pub(crate) struct ColumnMap {
+    map: MmapRaw,
+    granted_offset: usize,
+}
+
+impl ColumnMap {
+    pub(super) fn new(fd: BorrowedFd<'_>, layout: Layout, column: u32) -> Result<Self> {
+        let map = map(fd, layout.column_offset(column), layout.column_len())?;
+        Ok(Self { map, granted_offset: layout.granted_offset() })
+    }
+
+    #[inline]
+    pub fn cell(&self, slot: u32) -> Cell<'_> {
+        // SAFETY: atomics, at aligned offsets.
+        unsafe {
+            Cell {
+                held: element(&self.map, 0, slot),
+                granted: element(&self.map, self.granted_offset, slot),
+            }
+        }
+    }
+}

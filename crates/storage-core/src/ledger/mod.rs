@@ -1,0 +1,24 @@
+//! Crash-safe counts of who holds each block of a segment.
+//!
+//! A ledger is a sparse memfd beside the segment: a table with a row (*slot*) per block and a
+//! column per *lease*. A lease is an open file description that locks its column's byte, so the
+//! kernel knows whether it lives, and counting is plain atomics.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `counts` | The atomic protocol, which loom checks |
+//! | `layout` | Typed views of the file |
+//! | `file` | Locks, and claiming a column |
+//! | `scan` | The owner's view: who still holds a slot? |
+
+mod counts;
+mod file;
+mod layout;
+#[cfg(all(test, loom))]
+mod models;
+mod scan;
+
+pub(crate) use counts::{Phase, Tenure};
+pub(crate) use file::{Claim, Ledger, LedgerId, OWNER_COLUMN};
+pub(crate) use layout::{ColumnMap, MAX_SLOTS};
+pub(crate) use scan::Scanner;

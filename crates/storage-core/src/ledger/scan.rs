@@ -1,0 +1,94 @@
+//! Finding out who still holds a slot.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use super::counts::{self, Cell, Columns, Phase, Tenure, Verdict};
+use super::{ColumnMap, Ledger};
+
+/// Reads one ledger's columns, mapping each when it is first needed.
+#[derive(Default)]
+pub(crate) struct Scanner {
+    maps: Vec<Option<ColumnMap>>,
+    /// Columns found holding a slot during `is_held_by_the_living`, already asked about.
+    asked: BTreeSet<u32>,
+    /// Dead columns that are waiting out their back end's delay.
+    dying: BTreeMap<u32, (Tenure, Instant)>,
+}
+
+impl Scanner {
+    /// Whether any column holds `slot`. Makes no system call once the columns are mapped, so a
+    /// dead holder counts until it has been noticed.
+    #[inline]
+    pub fn is_held(&mut self, ledger: &Ledger, slot: u32) -> bool {
+        self.scan(ledger, slot, None) != Verdict::Free
+    }
+
+    /// Lets `is_held_by_the_living` ask the kernel about every column once more.
+    pub fn forget_liveness(&mut self) {
+        self.asked.clear();
+    }
+
+    /// Like `is_held`, but frees the columns of dead holders on the way.
+    pub fn is_held_by_the_living(&mut self, ledger: &Ledger, slot: u32, but: Option<u32>) -> bool {
+        loop {
+            match self.scan(ledger, slot, but) {
+                Verdict::Free => return false,
+                Verdict::HeldBy(column) if self.asked.insert(column) => self.reap(ledger, column),
+                Verdict::HeldBy(_) | Verdict::Moved => return true,
+            }
+        }
+    }
+
+    fn reap(&mut self, ledger: &Ledger, column: u32) {
+        // Read before asking: if the column is claimed in between, `advance` fails.
+        let tenure = ledger.state(column).get();
+        if ledger.is_leased(column) {
+            return;
+        }
+        let noticed = self.dying.get(&column).filter(|(dead, _)| *dead == tenure);
+        let since = noticed.map_or_else(Instant::now, |&(_, since)| since);
+        if since.elapsed() < ledger.dead_holder_delay {
+            self.dying.insert(column, (tenure, since));
+            return;
+        }
+        self.dying.remove(&column);
+        ledger.state(column).advance(tenure, Phase::Free);
+    }
+
+    #[inline]
+    fn scan(&mut self, ledger: &Ledger, slot: u32, ignored: Option<u32>) -> Verdict {
+        counts::scan(ledger.row(slot), &mut Slot { ledger, maps: &mut self.maps, slot }, ignored)
+    }
+}
+
+struct Slot<'a> {
+    ledger: &'a Ledger,
+    maps: &'a mut Vec<Option<ColumnMap>>,
+    slot: u32,
+}
+
+impl Columns for Slot<'_> {
+    #[inline]
+    fn count(&self) -> u32 {
+        self.ledger.column_count()
+    }
+
+    #[inline]
+    fn state(&self, column: u32) -> Tenure {
+        self.ledger.state(column).get()
+    }
+
+    #[inline]
+    fn cell(&mut self, column: u32) -> Option<Cell<'_>> {
+        let index = column as usize;
+        if self.maps.len() <= index {
+            self.maps.resize_with(index + 1, || None);
+        }
+        let map = &mut self.maps[index];
+        if map.is_none() {
+            *map = self.ledger.fd().and_then(|fd| self.ledger.map_column(fd, column)).ok();
+        }
+        Some(map.as_ref()?.cell(self.slot))
+    }
+}

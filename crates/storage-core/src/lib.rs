@@ -1,0 +1,48 @@
+//! Tensor storage that one process lends to another on the same Linux host, without a copy.
+//!
+//! A [`Pool`] hands out a unique, writable [`StorageMut`]. Freezing it, or sharing it writable,
+//! gives a [`Storage`], which a [`Tensor`] views and a [`Handle`] carries to another process. The
+//! pool reuses the bytes once no process holds them, whether the holders dropped them or died.
+//!
+//! ```
+//! use storage_core::{Handle, Pool};
+//!
+//! let pool = Pool::host();
+//! let mut storage = pool.allocate(5)?;
+//! storage.as_mut_slice()?.copy_from_slice(b"hello");
+//!
+//! // Plain bytes and file descriptors: send them over any Unix socket.
+//! let (bytes, descriptors) = Handle::export([&storage.freeze()])?.into_parts();
+//!
+//! let received = Handle::from_parts(bytes, descriptors).open()?;
+//! assert_eq!(received[0].as_slice()?, b"hello");
+//! # Ok::<(), storage_core::Error>(())
+//! ```
+//!
+//! This crate knows no transport and no vendor. Devices plug in through [`backend`]; transports
+//! that want hand-offs without system calls build on [`transport`].
+
+pub mod backend;
+mod block;
+mod device;
+mod dtype;
+mod error;
+mod handle;
+pub mod host;
+mod lease;
+mod ledger;
+mod pool;
+pub mod process;
+mod segment;
+mod storage;
+mod tensor;
+pub mod transport;
+
+pub use device::{Device, Stream, Uuid};
+pub use dtype::{DType, Element};
+pub use error::{Error, Result};
+pub use handle::{Handle, ImportCache};
+pub use pool::{Pool, PoolBuilder, PoolStats};
+pub use segment::{ProcessStats, process_stats};
+pub use storage::{Sharing, Storage, StorageId, StorageMut};
+pub use tensor::Tensor;

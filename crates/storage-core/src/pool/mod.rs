@@ -1,0 +1,173 @@
+//! Carving storages from segments, and taking them back.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `heap` | One process's side of a pool: locking, the idle timer, `fork` |
+//! | `stock` | Which block to hand out next; the budget |
+//! | `shelf` | One segment's free space, slots and idle pages |
+//! | `extents` | Free ranges that merge |
+
+mod extents;
+mod heap;
+mod shelf;
+mod stock;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub(crate) use heap::Heap;
+pub(crate) use shelf::Span;
+pub use stock::PoolStats;
+use stock::Settings;
+
+use crate::backend::{backend, find_route};
+use crate::process::{Backoff, PerProcess};
+use crate::{Device, Error, Result, StorageMut};
+
+/// A source of storage that can be lent. Clones share it, across threads too.
+///
+/// A peer that is lent one storage can read and write the whole segment around it, so a pool is the
+/// unit of trust. Storages outlive their pool. In a forked child the pool starts empty.
+#[derive(Clone)]
+pub struct Pool(Arc<Shared>);
+
+struct Shared {
+    settings: Settings,
+    heap: PerProcess<Arc<Heap>>,
+}
+
+/// Options for a [`Pool`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct PoolBuilder {
+    device: Device,
+    budget: Option<usize>,
+    alignment: usize,
+    idle_timeout: Option<Duration>,
+    route: Option<String>,
+}
+
+impl PoolBuilder {
+    /// The most bytes that the pool's segments may take. By default, three quarters of the
+    /// device's memory; for the host, of RAM or the cgroup's limit.
+    pub fn budget(mut self, bytes: usize) -> Self {
+        self.budget = Some(bytes);
+        self
+    }
+
+    /// Aligns every storage to a power of two from 64 (the default) to 4096.
+    pub fn alignment(mut self, bytes: usize) -> Self {
+        self.alignment = bytes;
+        self
+    }
+
+    /// How long memory may lie unused before it goes back to the system: 5 s by default. With
+    /// `None`, only [`Pool::trim`] gives it back.
+    pub fn idle_timeout(mut self, timeout: Option<Duration>) -> Self {
+        self.idle_timeout = timeout;
+        self
+    }
+
+    /// Allocates memory that the named route can export, not that of the best route.
+    pub fn route(mut self, name: impl Into<String>) -> Self {
+        self.route = Some(name.into());
+        self
+    }
+
+    /// Makes the pool. It takes no memory until the first allocation.
+    pub fn build(self) -> Result<Pool> {
+        if !self.alignment.is_power_of_two() || !(64..=4096).contains(&self.alignment) {
+            let reason = format!("{} is not a power of two from 64 to 4096", self.alignment);
+            return Err(Error::invalid("alignment", reason));
+        }
+        let (backend, info) = (backend(self.device.backend())?, self.device.info()?);
+        if let Some(name) = &self.route {
+            find_route(backend, name)?.viable(self.device)?;
+        }
+        let granularity = info.granularity.max(self.alignment);
+        let budget = self.budget.unwrap_or(info.memory / 4 * 3).min(isize::MAX as usize / 2);
+        let settings = Settings {
+            backend,
+            device: self.device,
+            uuid: info.uuid,
+            granularity,
+            budget: budget.next_multiple_of(granularity),
+            alignment: self.alignment,
+            idle_timeout: self.idle_timeout,
+            route: self.route,
+        };
+        Ok(Pool(Arc::new(Shared { settings, heap: PerProcess::new() })))
+    }
+}
+
+impl Pool {
+    /// A new pool of host memory with the default options.
+    pub fn host() -> Self {
+        Self::builder(Device::CPU).build().expect("the host back end has no way to fail")
+    }
+
+    /// Starts the options for a pool on `device`.
+    pub fn builder(device: Device) -> PoolBuilder {
+        let idle_timeout = Some(Duration::from_secs(5));
+        PoolBuilder { device, budget: None, alignment: 64, idle_timeout, route: None }
+    }
+
+    #[inline]
+    fn heap(&self) -> &Arc<Heap> {
+        self.0.heap.get_or_init(|| Heap::new(self.0.settings.clone()))
+    }
+
+    /// The device that it allocates on.
+    pub fn device(&self) -> Device {
+        self.0.settings.device
+    }
+
+    /// Allocates `len` bytes. They hold whatever an earlier storage of this pool left there.
+    #[inline]
+    pub fn allocate(&self, len: usize) -> Result<StorageMut> {
+        self.heap().allocate(len).map(StorageMut::new)
+    }
+
+    /// Like [`Pool::allocate`], but at the budget waits up to `timeout` for memory to come back.
+    pub fn allocate_timeout(&self, len: usize, timeout: Duration) -> Result<StorageMut> {
+        let (deadline, mut pauses) = (Instant::now().checked_add(timeout), Backoff::default());
+        loop {
+            match self.allocate(len) {
+                Err(Error::Budget { budget, .. }) if len <= budget && pauses.sleep(deadline) => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Allocates storages of the given lengths side by side, which wastes less memory and faults
+    /// it in faster than one call for each. Use it for a model's weights.
+    pub fn allocate_many(&self, lens: &[usize]) -> Result<Vec<StorageMut>> {
+        Ok(self.heap().allocate_many(lens)?.into_iter().map(StorageMut::new).collect())
+    }
+
+    /// Gives all memory that nobody holds back to the system, and has receivers unmap the
+    /// segments that this empties.
+    pub fn trim(&self) {
+        self.heap().trim();
+    }
+
+    /// The pool's figures, after taking back what has been released.
+    pub fn stats(&self) -> PoolStats {
+        self.heap().stats()
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if let Some(heap) = self.heap.get() {
+            heap.abandon();
+        }
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pool(on {}, budget {})", self.device(), self.0.settings.budget)
+    }
+}

@@ -1,0 +1,348 @@
+//! Decides which bytes an allocation gets.
+//!
+//! A span goes from *live* (a local storage covers it) to *lent* (only others may hold it) to
+//! *ready* (kept whole for the next request of its size), and back into its shelf's free space when
+//! another size is needed. Fresh pages are the dearest source, so they come last.
+
+use std::collections::{HashMap, VecDeque};
+use std::hash::{BuildHasherDefault, Hasher};
+use std::ops::Range;
+use std::time::Duration;
+
+use super::shelf::{CHUNK, Shelf, Span};
+use crate::backend::Backend;
+use crate::ledger::MAX_SLOTS;
+use crate::segment::Backing;
+use crate::{Device, Error, Result, Uuid};
+
+/// Untouched host pages cost nothing; a device commits a whole segment at once.
+const LARGEST_HOST_STEP: usize = 1 << 30;
+const LARGEST_DEVICE_STEP: usize = 128 << 20;
+/// Scans that a lent span gets before it counts as a long loan.
+const PROMPT_SCANS: u8 = 4;
+/// Long loans to check when the prompt ones gave nothing.
+const LONG_LOAN_BATCH: usize = 32;
+/// Faulting in this many fresh bytes costs far more than checking one loan.
+const BYTES_PER_CHECK: usize = 256;
+
+#[derive(Clone)]
+pub(super) struct Settings {
+    pub backend: &'static dyn Backend,
+    pub device: Device,
+    pub uuid: Uuid,
+    pub granularity: usize,
+    pub budget: usize,
+    pub alignment: usize,
+    pub idle_timeout: Option<Duration>,
+    pub route: Option<String>,
+}
+
+/// A pool's figures. Sizes are rounded up to the pool's alignment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// The limit on `reserved_bytes`.
+    pub budget: usize,
+    /// The number of segments.
+    pub segments: usize,
+    /// Their size.
+    pub reserved_bytes: usize,
+    /// The part of them that has been used and not given back, in steps of 2 MiB.
+    pub warm_bytes: usize,
+    /// Storages that this process holds.
+    pub live_storages: usize,
+    /// Their size.
+    pub live_bytes: usize,
+    /// Storages that only other processes, messages or handles hold.
+    pub lent_storages: usize,
+    /// Their size.
+    pub lent_bytes: usize,
+    /// Allocations so far.
+    pub allocations: u64,
+}
+
+/// Sizes are not chosen by an adversary, so one multiplication mixes them well enough.
+#[derive(Default)]
+struct SizeHasher(u64);
+
+impl Hasher for SizeHasher {
+    fn finish(&self) -> u64 {
+        self.0.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(26)
+    }
+
+    fn write(&mut self, bytes: &[u8]) {
+        self.0 = bytes.iter().fold(self.0, |mixed, &byte| mixed.rotate_left(8) ^ u64::from(byte));
+    }
+
+    fn write_usize(&mut self, size: usize) {
+        self.0 = size as u64;
+    }
+}
+
+/// Space that has been found for spans, but not yet carved.
+pub(super) struct Site {
+    pub shelf: u32,
+    pub offset: usize,
+    /// What must be prepared before use.
+    pub cold: Option<Range<usize>>,
+}
+
+#[derive(Default)]
+pub(super) struct Stock {
+    shelves: Vec<Option<Shelf>>,
+    ready: HashMap<usize, Vec<Span>, BuildHasherDefault<SizeHasher>>,
+    /// Lately lent spans, with the scans each has had. Apart from the long loans, so that idle
+    /// holders do not slow the busy ones.
+    prompt_loans: Vec<(Span, u8)>,
+    long_loans: VecDeque<Span>,
+    live_bytes: usize,
+    allocations: u64,
+    tick: u64,
+    /// Shelves to drop once the pool's lock is released.
+    pub retired: Vec<Shelf>,
+}
+
+impl Stock {
+    #[inline]
+    pub fn shelf(&mut self, index: u32) -> &mut Shelf {
+        self.shelves[index as usize].as_mut().expect("a shelf outlives its spans")
+    }
+
+    fn shelves(&self) -> impl Iterator<Item = (u32, &Shelf)> {
+        (0..).zip(&self.shelves).filter_map(|(index, shelf)| Some((index, shelf.as_ref()?)))
+    }
+
+    fn reserved(&self) -> usize {
+        self.shelves().map(|(_, shelf)| shelf.backing().size).sum()
+    }
+
+    pub fn warm_bytes(&self) -> usize {
+        self.shelves().map(|(_, shelf)| shelf.warm_bytes()).sum()
+    }
+
+    /// A released span of exactly `size`. Makes no system call.
+    #[inline]
+    pub fn reuse(&mut self, size: usize) -> Option<Span> {
+        self.pop_ready(size)
+            .or_else(|| {
+                self.check_prompt_loans();
+                self.pop_ready(size)
+            })
+            .or_else(|| {
+                self.check_long_loans(LONG_LOAN_BATCH, false);
+                self.pop_ready(size)
+            })
+    }
+
+    #[inline]
+    fn pop_ready(&mut self, size: usize) -> Option<Span> {
+        self.ready.get_mut(&size)?.pop()
+    }
+
+    #[inline]
+    fn make_ready(&mut self, span: Span) {
+        self.ready.entry(span.size).or_default().push(span);
+    }
+
+    #[inline]
+    pub fn mark_live(&mut self, span: Span) -> &mut Shelf {
+        self.live_bytes += span.size;
+        self.allocations += 1;
+        let shelf = self.shelf(span.shelf);
+        shelf.live += 1;
+        shelf
+    }
+
+    /// Takes a span that no local storage covers any more. True if it was its shelf's last.
+    #[inline]
+    pub fn give_back(&mut self, span: Span) -> bool {
+        self.live_bytes -= span.size;
+        let shelf = self.shelf(span.shelf);
+        shelf.live -= 1;
+        let was_last = shelf.live == 0;
+        if shelf.lease.ledger().row(span.slot).was_never_lent() {
+            self.make_ready(span);
+        } else {
+            self.prompt_loans.push((span, 0));
+        }
+        was_last
+    }
+
+    /// Makes a lent span ready if nobody holds it.
+    #[inline]
+    fn take_back(&mut self, span: Span, ask_kernel: bool) -> bool {
+        let Shelf { lease, scanner, .. } = self.shelf(span.shelf);
+        let is_held = match ask_kernel {
+            true => scanner.is_held_by_the_living(lease.ledger(), span.slot, None),
+            false => scanner.is_held(lease.ledger(), span.slot),
+        };
+        if !is_held {
+            lease.ledger().row(span.slot).reset();
+            self.make_ready(span);
+        }
+        !is_held
+    }
+
+    #[inline]
+    fn check_prompt_loans(&mut self) {
+        let mut loans = std::mem::take(&mut self.prompt_loans);
+        loans.retain_mut(|(span, scans)| {
+            if self.take_back(*span, false) {
+                return false;
+            }
+            *scans += 1;
+            if *scans == PROMPT_SCANS {
+                self.long_loans.push_back(*span);
+            }
+            *scans < PROMPT_SCANS
+        });
+        self.prompt_loans = loans;
+    }
+
+    /// Goes round the long loans, so that each gets its turn.
+    fn check_long_loans(&mut self, limit: usize, ask_kernel: bool) {
+        for _ in 0..limit.min(self.long_loans.len()) {
+            if let Some(span) = self.long_loans.pop_front()
+                && !self.take_back(span, ask_kernel)
+            {
+                self.long_loans.push_back(span);
+            }
+        }
+    }
+
+    /// Checks up to `limit` loans, the holders' deaths included, and merges all that is ready.
+    pub fn sweep(&mut self, limit: usize) {
+        self.shelves.iter_mut().flatten().for_each(|shelf| shelf.scanner.forget_liveness());
+        for (span, _) in self.prompt_loans.drain(..).rev() {
+            self.long_loans.push_front(span);
+        }
+        self.check_long_loans(limit, true);
+        self.merge_ready();
+    }
+
+    fn merge_ready(&mut self) {
+        let (mut ready, now) = (std::mem::take(&mut self.ready), self.tick);
+        for span in ready.drain().flat_map(|(_, spans)| spans) {
+            self.shelf(span.shelf).uncarve(span, now);
+        }
+        self.ready = ready;
+    }
+
+    fn best_site(&self, size: usize, spans: usize) -> Option<Site> {
+        let site = |(index, shelf): (u32, &Shelf)| {
+            let free = shelf.best_fit(size, spans)?;
+            let cold = shelf.cold_part(free.start..free.start + size);
+            let rank = (cold.as_ref().map_or(0, Range::len), free.len());
+            Some((rank, Site { shelf: index, offset: free.start, cold }))
+        };
+        self.shelves().filter_map(site).min_by_key(|(rank, _)| *rank).map(|(_, site)| site)
+    }
+
+    /// Finds `size` contiguous bytes and `spans` slots, looking harder before each dearer source.
+    pub fn find_site(&mut self, size: usize, spans: usize, settings: &Settings) -> Result<Site> {
+        self.merge_ready();
+        let mut site = self.best_site(size, spans);
+        if site.as_ref().is_none_or(|site| site.cold.is_some()) {
+            self.sweep(site.map_or(usize::MAX, |_| size.max(CHUNK) / BYTES_PER_CHECK));
+            site = self.best_site(size, spans);
+        }
+        if let Some(site) = site {
+            return Ok(site);
+        }
+        let shelf = self.grow(size, spans, settings)?;
+        Ok(Site { shelf, offset: 0, cold: self.shelf(shelf).cold_part(0..size) })
+    }
+
+    fn grow(&mut self, size: usize, spans: usize, settings: &Settings) -> Result<u32> {
+        let Settings { backend, device, granularity, budget, .. } = *settings;
+        let needed = size.next_multiple_of(granularity);
+        let largest = if device.is_host() { LARGEST_HOST_STEP } else { LARGEST_DEVICE_STEP };
+        let step = self.warm_bytes().clamp(CHUNK, largest);
+        // No empty segment could take the request, so they would only pile up as sizes grow.
+        self.retire(Shelf::is_empty);
+        self.retired.drain(..).for_each(|mut shelf| shelf.discard_idle(u64::MAX));
+        let room = budget.saturating_sub(self.reserved());
+        if needed > room {
+            return Err(self.over_budget(size, settings));
+        }
+        // A whole number of such requests leaves no remainder that counts against the budget.
+        let len = (step.min(room) / size * size).next_multiple_of(granularity).max(needed);
+        let allocate = |len| backend.allocate(device, len, settings.route.as_deref());
+        let memory =
+            allocate(len).or_else(|e| if len > needed { allocate(needed) } else { Err(e) })?;
+        if memory.size() < needed {
+            let reason = format!("it gave {} bytes for a request of {needed}", memory.size());
+            return Err(Error::backend(backend.name(), "allocate", reason));
+        }
+        let slots = (memory.size() / settings.alignment).clamp(spans, MAX_SLOTS as usize) as u32;
+        let backing = Backing::new(memory, device, false);
+        let shelf = Shelf::new(backing, settings.uuid, slots, backend.dead_holder_delay())?;
+        Ok(self.add_shelf(shelf))
+    }
+
+    pub fn over_budget(&self, requested: usize, settings: &Settings) -> Error {
+        let Settings { device, budget, .. } = *settings;
+        Error::Budget { device, requested, reserved: self.reserved(), budget }
+    }
+
+    pub fn add_shelf(&mut self, shelf: Shelf) -> u32 {
+        let index = self.shelves.iter().position(Option::is_none).unwrap_or_else(|| {
+            self.shelves.push(None);
+            self.shelves.len() - 1
+        });
+        self.shelves[index] = Some(shelf);
+        index as u32
+    }
+
+    /// Removes the chosen shelves and forgets their loans. Nothing may be ready.
+    pub fn retire(&mut self, chosen: impl Fn(&Shelf) -> bool) {
+        let before = self.retired.len();
+        let gone = self.shelves.iter_mut().filter_map(|entry| entry.take_if(|shelf| chosen(shelf)));
+        self.retired.extend(gone);
+        if self.retired.len() > before {
+            let is_kept = |span: &Span| self.shelves[span.shelf as usize].is_some();
+            self.prompt_loans.retain(|(span, _)| is_kept(span));
+            self.long_loans.retain(is_kept);
+        }
+    }
+
+    /// Gives back what has been idle since before tick `before`.
+    fn release_idle(&mut self, before: u64) {
+        self.sweep(usize::MAX);
+        let is_unused = |shelf: &Shelf| shelf.is_empty() && !shelf.has_idle_memory(before);
+        // Discard first: a stopped receiver's mapping would keep a retired segment's pages.
+        self.shelves.iter_mut().flatten().for_each(|shelf| shelf.discard_idle(before));
+        self.retire(is_unused);
+    }
+
+    pub fn trim(&mut self) {
+        self.release_idle(u64::MAX);
+    }
+
+    /// One step of the idle timer, which runs twice per timeout. True if it must run again.
+    pub fn tick(&mut self) -> bool {
+        self.tick += 1;
+        self.release_idle(self.tick - 1);
+        !self.long_loans.is_empty() || self.shelves().any(|(_, shelf)| shelf.has_idle_memory(0))
+    }
+
+    /// Whether a segment is kept only because others still hold part of it.
+    pub fn has_shelves_held_only_by_others(&self) -> bool {
+        self.shelves().any(|(_, shelf)| shelf.live == 0)
+    }
+
+    pub fn stats(&mut self, budget: usize) -> PoolStats {
+        self.sweep(usize::MAX);
+        PoolStats {
+            budget,
+            segments: self.shelves().count(),
+            reserved_bytes: self.reserved(),
+            warm_bytes: self.warm_bytes(),
+            live_storages: self.shelves().map(|(_, shelf)| shelf.live).sum(),
+            live_bytes: self.live_bytes,
+            lent_storages: self.long_loans.len(),
+            lent_bytes: self.long_loans.iter().map(|span| span.size).sum(),
+            allocations: self.allocations,
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! One exportable allocation with its ledger, mapped once per process.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::sync::{Arc, Mutex, Weak};
+
+use crate::backend::{Memory, Route};
+use crate::ledger::{Ledger, LedgerId};
+use crate::process::{Generation, delay_fork, lock};
+use crate::{Device, Uuid};
+
+/// Every segment of this process. Locked only under `delay_fork`.
+static SEGMENTS: Mutex<BTreeMap<LedgerId, Weak<Segment>>> = Mutex::new(BTreeMap::new());
+
+/// An allocation on a device, freed only by the process that can do so.
+pub(crate) struct Backing {
+    memory: Option<Box<dyn Memory>>,
+    pub device: Device,
+    pub size: usize,
+    /// The host address, exposed, or zero.
+    pub host_address: usize,
+    generation: Generation,
+    pub adopted: bool,
+}
+
+impl Backing {
+    pub fn new(memory: Box<dyn Memory>, device: Device, adopted: bool) -> Self {
+        Self {
+            size: memory.size(),
+            host_address: memory.host_ptr().map_or(0, |start| start.as_ptr().expose_provenance()),
+            memory: Some(memory),
+            device,
+            generation: Generation::current(),
+            adopted,
+        }
+    }
+
+    pub fn memory(&self) -> &dyn Memory {
+        self.memory.as_deref().expect("the memory is taken only by drop")
+    }
+
+    /// Host mappings survive `fork`; a driver's state does not.
+    #[inline]
+    pub fn is_usable(&self) -> bool {
+        self.device.is_host() || self.generation.is_current()
+    }
+}
+
+impl Drop for Backing {
+    fn drop(&mut self) {
+        // A forked child must not call the driver, nor give back what its parent adopted.
+        if !self.generation.is_current() && (self.adopted || !self.device.is_host()) {
+            mem::forget(self.memory.take());
+        }
+    }
+}
+
+pub(crate) struct Segment {
+    pub backing: Backing,
+    pub ledger: Ledger,
+    pub uuid: Uuid,
+    /// How the segment came here. `None` in the process that made it.
+    pub route: Option<Arc<dyn Route>>,
+}
+
+impl Segment {
+    /// Makes the segment findable by later imports.
+    pub fn publish(self) -> Arc<Self> {
+        let segment = Arc::new(self);
+        let _delay = delay_fork();
+        lock(&SEGMENTS).insert(segment.ledger.id, Arc::downgrade(&segment));
+        segment
+    }
+
+    /// Whether this very process made it, not a peer or the parent.
+    pub fn is_own(&self) -> bool {
+        self.route.is_none() && self.backing.generation.is_current()
+    }
+
+    pub fn find(id: LedgerId) -> Option<Arc<Self>> {
+        let _delay = delay_fork();
+        let found = lock(&SEGMENTS).get(&id).and_then(Weak::upgrade);
+        found.filter(|segment| segment.backing.is_usable())
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        let _delay = delay_fork();
+        let mut segments = lock(&SEGMENTS);
+        // A newer import may have taken the entry already.
+        if segments.get(&self.ledger.id).is_some_and(|entry| entry.strong_count() == 0) {
+            segments.remove(&self.ledger.id);
+        }
+    }
+}
+
+/// The segments that this process has mapped, on all devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ProcessStats {
+    /// Segments that its pools made, or that it adopted.
+    pub own_segments: usize,
+    /// Their size. Pages that were never touched take no memory.
+    pub own_bytes: usize,
+    /// Segments of other processes.
+    pub imported_segments: usize,
+    /// Their size.
+    pub imported_bytes: usize,
+}
+
+/// Counts the segments that this process has mapped.
+pub fn process_stats() -> ProcessStats {
+    let segments: Vec<_> = {
+        let _delay = delay_fork();
+        lock(&SEGMENTS).values().filter_map(Weak::upgrade).collect()
+    };
+    let mut stats = ProcessStats::default();
+    for segment in segments {
+        if !segment.is_own() {
+            stats.imported_segments += 1;
+            stats.imported_bytes += segment.backing.size;
+        } else {
+            stats.own_segments += 1;
+            stats.own_bytes += segment.backing.size;
+        }
+    }
+    stats
+}

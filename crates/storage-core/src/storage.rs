@@ -1,0 +1,302 @@
+//! Counted bytes on a device.
+#![allow(unsafe_code, reason = "makes slices of mapped memory")]
+
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{fmt, slice};
+
+use crate::backend::Memory;
+use crate::block::{Block, Home};
+use crate::ledger::Scanner;
+use crate::pool::Heap;
+use crate::process::Backoff;
+use crate::segment::Backing;
+use crate::{Device, Error, Result, Stream};
+
+/// How a storage is shared. It is chosen once, and holds in every process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Sharing {
+    /// Nobody writes it.
+    Frozen,
+    /// Every holder may write it, and sees the others' writes.
+    Writable,
+}
+
+/// Equal for live storages of one process that cover the same bytes, however they arrived.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StorageId {
+    backing: usize,
+    offset: usize,
+    len: usize,
+}
+
+/// Storage that nobody else can see yet, and so may be written freely.
+///
+/// One inherited through `fork` refuses access, since the parent may still be writing it.
+pub struct StorageMut(Arc<Block>);
+
+/// Shared storage. Clones are cheap; the bytes stay valid until the last holder in any process
+/// has dropped them or died.
+#[derive(Clone)]
+pub struct Storage {
+    block: Arc<Block>,
+    sharing: Sharing,
+    /// Made from a `StorageMut` that belongs to the parent process.
+    refused: bool,
+}
+
+/// The methods that do not depend on who else has the storage.
+macro_rules! common_methods {
+    () => {
+        /// The length in bytes.
+        #[inline]
+        pub fn len(&self) -> usize {
+            self.any_block().len
+        }
+
+        /// Whether the length is zero.
+        pub fn is_empty(&self) -> bool {
+            self.len() == 0
+        }
+
+        /// Where the bytes are.
+        #[inline]
+        pub fn device(&self) -> Device {
+            self.any_block().backing().device
+        }
+
+        /// Copies bytes to the host, after the work on the recorded streams.
+        pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+            self.block()?.read(offset, into)
+        }
+
+        /// The address of the first byte, for memory that the host can address. It is valid while
+        /// this storage lives, and not to be written once frozen.
+        #[inline]
+        pub fn host_ptr(&self) -> Result<NonNull<u8>> {
+            host_ptr(self.block()?)
+        }
+
+        /// The allocation that the bytes are part of and their offset in it, for back ends.
+        /// Access through it is not ordered after the recorded streams.
+        ///
+        /// # Safety
+        ///
+        /// Touch only this storage's range, and write only where the storage itself allows it.
+        pub unsafe fn memory(&self) -> Result<(&dyn Memory, usize)> {
+            self.block().map(|block| (block.backing().memory(), block.offset))
+        }
+
+        /// The device's address of the first byte, if its back end has addresses.
+        pub fn device_address(&self) -> Result<Option<u64>> {
+            let block = self.block()?;
+            let start = block.backing().memory().device_address();
+            Ok(start.map(|start| start.wrapping_add(block.offset as u64)))
+        }
+
+        /// Notes that `stream` has work on the bytes, now or later. Sends and copies then come
+        /// after that work, and so does reuse after a drop. Does nothing for host memory.
+        pub fn record_stream(&self, stream: Stream) {
+            self.any_block().record_stream(stream);
+        }
+
+        /// Waits for the work on the recorded streams.
+        pub fn synchronize(&self) -> Result<()> {
+            self.block()?.synchronize()
+        }
+    };
+}
+
+impl StorageMut {
+    #[inline]
+    pub(crate) fn new(block: Arc<Block>) -> Self {
+        Self(block)
+    }
+
+    /// Takes over memory from elsewhere, such as [`SharedMemory`](crate::host::SharedMemory) or
+    /// [`PrivateMemory`](crate::host::PrivateMemory). It is dropped after the last holder in any
+    /// process has let go.
+    pub fn adopt(memory: impl Memory, device: Device) -> Result<Self> {
+        Self::adopt_boxed(Box::new(memory), device)
+    }
+
+    /// [`StorageMut::adopt`], for memory that is already boxed.
+    pub fn adopt_boxed(memory: Box<dyn Memory>, device: Device) -> Result<Self> {
+        if device.is_host() && memory.host_ptr().is_none() {
+            return Err(Error::invalid("adopted memory", "host memory must have a host address"));
+        }
+        let backing = Backing::new(memory, device, true);
+        if backing.memory().is_exportable() {
+            return Heap::adopt(backing).map(Self);
+        }
+        let len = backing.size;
+        Ok(Self(Block::new(Home::Private(Arc::new(backing)), 0, len)))
+    }
+
+    #[inline]
+    fn any_block(&self) -> &Block {
+        &self.0
+    }
+
+    #[inline]
+    fn block(&self) -> Result<&Block> {
+        let ours = self.0.generation.is_current().then_some(&*self.0);
+        ours.ok_or(Error::Inherited { what: "unshared storage" })
+    }
+
+    common_methods!();
+
+    /// The bytes of host storage.
+    #[inline]
+    pub fn as_slice(&self) -> Result<&[u8]> {
+        let start = host_slice_start(self.block()?)?;
+        // SAFETY: the block keeps the range mapped, and `&self` excludes its only writer.
+        Ok(unsafe { slice::from_raw_parts(start.as_ptr(), self.len()) })
+    }
+
+    /// The bytes of host storage, to write.
+    #[inline]
+    pub fn as_mut_slice(&mut self) -> Result<&mut [u8]> {
+        let start = host_slice_start(self.block()?)?;
+        // SAFETY: the block keeps the range mapped, and no other storage covers it.
+        Ok(unsafe { slice::from_raw_parts_mut(start.as_ptr(), self.len()) })
+    }
+
+    /// Copies bytes from the host, after the work on the recorded streams.
+    pub fn write(&mut self, offset: usize, from: &[u8]) -> Result<()> {
+        self.block()?.write(offset, from)
+    }
+
+    /// Shares the storage read-only.
+    #[inline]
+    pub fn freeze(self) -> Storage {
+        self.share(Sharing::Frozen)
+    }
+
+    /// Shares the storage so that every holder may write it.
+    pub fn share_writable(self) -> Storage {
+        self.share(Sharing::Writable)
+    }
+
+    /// Shares the storage in the given way.
+    #[inline]
+    pub fn share(self, sharing: Sharing) -> Storage {
+        Storage { refused: !self.0.generation.is_current(), block: self.0, sharing }
+    }
+}
+
+impl Storage {
+    #[inline]
+    pub(crate) fn new(block: Arc<Block>, sharing: Sharing) -> Self {
+        Self { block, sharing, refused: false }
+    }
+
+    #[inline]
+    pub(crate) fn any_block(&self) -> &Block {
+        &self.block
+    }
+
+    #[inline]
+    pub(crate) fn block(&self) -> Result<&Block> {
+        if self.refused {
+            return Err(Error::Inherited { what: "unshared storage" });
+        }
+        let usable = self.block.backing().is_usable().then_some(&*self.block);
+        usable.ok_or(Error::Inherited { what: "device storage" })
+    }
+
+    common_methods!();
+
+    /// Whether holders may write it.
+    #[inline]
+    pub fn sharing(&self) -> Sharing {
+        self.sharing
+    }
+
+    /// Tells whether two storages are the same bytes.
+    #[inline]
+    pub fn id(&self) -> StorageId {
+        let backing = ptr::from_ref(self.block.backing()).addr();
+        StorageId { backing, offset: self.block.offset, len: self.block.len }
+    }
+
+    /// The name of the route by which the memory came here; `None` in the process that made it.
+    pub fn route(&self) -> Option<&str> {
+        Some(self.block.hold()?.0.segment.route.as_ref()?.name())
+    }
+
+    /// The streams that [`Storage::record_stream`] has noted.
+    pub fn streams(&self) -> Vec<Stream> {
+        self.block.streams().into_vec()
+    }
+
+    /// The bytes of frozen host storage. This trusts the peers not to write them.
+    #[inline]
+    pub fn as_slice(&self) -> Result<&[u8]> {
+        let start = host_slice_start(self.block()?)?;
+        if self.sharing != Sharing::Frozen {
+            return Err(Error::NotFrozen);
+        }
+        // SAFETY: the block keeps the range mapped and from reuse, and frozen bytes have no writer.
+        Ok(unsafe { slice::from_raw_parts(start.as_ptr(), self.len()) })
+    }
+
+    /// Copies bytes into shared-writable storage. Holders order their accesses themselves.
+    pub fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
+        if self.sharing != Sharing::Writable {
+            return Err(Error::Frozen);
+        }
+        self.block()?.write(offset, from)
+    }
+
+    /// Waits until no other process holds the storage and no message or handle carries it.
+    /// Returns false if `timeout` passes first. Only the process that allocated it can ask.
+    pub fn wait_until_returned(&self, timeout: Duration) -> Result<bool> {
+        let block = self.block()?;
+        let Some((lease, slot)) = block.hold() else { return Ok(true) };
+        if !lease.segment.is_own() {
+            return Err(Error::invalid("storage", "another process allocated it"));
+        }
+        let deadline = Instant::now().checked_add(timeout);
+        let (mut scanner, mut pauses) = (Scanner::default(), Backoff::default());
+        while scanner.is_held_by_the_living(lease.ledger(), slot, lease.column()) {
+            if !pauses.sleep(deadline) {
+                return Ok(false);
+            }
+            scanner.forget_liveness();
+        }
+        Ok(true)
+    }
+}
+
+#[inline]
+fn host_ptr(block: &Block) -> Result<NonNull<u8>> {
+    let backing = block.backing();
+    let start = NonNull::new(ptr::with_exposed_provenance_mut::<u8>(backing.host_address));
+    let start = start.ok_or(Error::NotHost { device: backing.device })?;
+    // SAFETY: a block's offset lies within its backing.
+    Ok(unsafe { start.add(block.offset) })
+}
+
+/// Device memory gives no slice even where the host can address it: streams may be writing.
+#[inline]
+fn host_slice_start(block: &Block) -> Result<NonNull<u8>> {
+    match block.backing().device {
+        device if device.is_host() => host_ptr(block),
+        device => Err(Error::NotHost { device }),
+    }
+}
+
+impl fmt::Debug for StorageMut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "StorageMut({} bytes on {})", self.len(), self.device())
+    }
+}
+
+impl fmt::Debug for Storage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Storage({} bytes on {}, {:?})", self.len(), self.device(), self.sharing)
+    }
+}

@@ -1,0 +1,312 @@
+//! A typed, strided view of a storage.
+
+use std::fmt;
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use crate::{DType, Device, Element, Error, Pool, Result, Storage, StorageMut};
+
+/// A [`Storage`] with a dtype, shape, strides and offset. Every element lies inside the storage.
+///
+/// Strides and the offset count elements, and are never negative.
+#[derive(Clone)]
+pub struct Tensor {
+    storage: Storage,
+    /// The shape, then the strides.
+    dims: SmallVec<[usize; 8]>,
+    offset: usize,
+    dtype: DType,
+}
+
+impl Tensor {
+    /// The most dimensions that a tensor can have.
+    pub const MAX_RANK: usize = 64;
+
+    /// A contiguous view that starts at the storage's first byte.
+    #[inline]
+    pub fn new(storage: Storage, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let mut dims = SmallVec::from_slice(shape);
+        dims.resize(shape.len() * 2, 0);
+        let mut step = 1usize;
+        for (stride, &extent) in dims[shape.len()..].iter_mut().zip(shape).rev() {
+            *stride = step;
+            step = step.saturating_mul(extent.max(1));
+        }
+        Self::checked(storage, dtype, dims, 0)
+    }
+
+    /// A view with any strides and offset.
+    pub fn strided(
+        storage: Storage,
+        dtype: DType,
+        shape: &[usize],
+        strides: &[usize],
+        offset: usize,
+    ) -> Result<Self> {
+        if shape.len() != strides.len() {
+            let reason = format!("shape {shape:?} and strides {strides:?} differ in length");
+            return Err(Error::invalid("tensor", reason));
+        }
+        let mut dims = SmallVec::from_slice(shape);
+        dims.extend_from_slice(strides);
+        Self::checked(storage, dtype, dims, offset)
+    }
+
+    /// A frozen copy of `values` in `pool`.
+    pub fn from_slice<T: Element>(pool: &Pool, values: &[T], shape: &[usize]) -> Result<Self> {
+        if T::DTYPE.size_of(shape)? != size_of_val(values) {
+            let reason = format!("{} values do not fill shape {shape:?}", values.len());
+            return Err(Error::invalid("tensor", reason));
+        }
+        let mut storage = pool.allocate(size_of_val(values))?;
+        storage.write(0, bytemuck::cast_slice(values))?;
+        Self::new(storage.freeze(), T::DTYPE, shape)
+    }
+
+    #[inline]
+    fn checked(
+        storage: Storage,
+        dtype: DType,
+        dims: SmallVec<[usize; 8]>,
+        offset: usize,
+    ) -> Result<Self> {
+        let tensor = Self { storage, dims, offset, dtype };
+        match tensor.checked_span() {
+            Some(span) if span.end <= tensor.storage.len() => Ok(tensor),
+            _ => Err(tensor.misfit()),
+        }
+    }
+
+    #[cold]
+    fn misfit(&self) -> Error {
+        let reason = match self.shape().len() {
+            rank if rank > Self::MAX_RANK => format!("{rank} dimensions, over {}", Self::MAX_RANK),
+            _ => format!("{self:?} does not fit in its storage of {} bytes", self.storage.len()),
+        };
+        Error::invalid("tensor", reason)
+    }
+
+    /// `None` if any size would not fit in the signed 64 bits that other libraries use.
+    #[inline]
+    fn checked_span(&self) -> Option<Range<usize>> {
+        let (mut bits, mut last, mut all) = (self.dtype.bits(), self.offset, self.offset);
+        let mut is_empty = false;
+        for (&extent, &stride) in self.shape().iter().zip(self.strides()) {
+            is_empty |= extent == 0;
+            bits = bits.checked_mul(extent.max(1))?;
+            last = last.checked_add(extent.saturating_sub(1).checked_mul(stride)?)?;
+            all |= stride;
+        }
+        all = all.checked_mul(self.dtype.bits())? | bits;
+        if self.shape().len() > Self::MAX_RANK || isize::try_from(all).is_err() {
+            return None;
+        }
+        let end = last.checked_add(1)?.checked_mul(self.dtype.bits())?.div_ceil(8);
+        Some(if is_empty { 0..0 } else { self.offset * self.dtype.bits() / 8..end })
+    }
+
+    /// The storage that it views.
+    #[inline]
+    pub fn storage(&self) -> &Storage {
+        &self.storage
+    }
+
+    /// Where the elements are.
+    pub fn device(&self) -> Device {
+        self.storage.device()
+    }
+
+    /// The type of the elements.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The extent of each dimension.
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        &self.dims[..self.dims.len() / 2]
+    }
+
+    /// The distance between neighbours along each dimension.
+    #[inline]
+    pub fn strides(&self) -> &[usize] {
+        &self.dims[self.dims.len() / 2..]
+    }
+
+    /// The position of the first element in the storage.
+    #[inline]
+    pub fn offset(&self) -> usize {
+        self.offset
+    }
+
+    /// The number of elements.
+    pub fn numel(&self) -> usize {
+        self.shape().iter().product()
+    }
+
+    /// The size of the elements in bytes, were they contiguous.
+    pub fn nbytes(&self) -> usize {
+        (self.numel() * self.dtype.bits()).div_ceil(8)
+    }
+
+    /// The bytes of the storage from the first element to the last.
+    pub fn span(&self) -> Range<usize> {
+        self.checked_span().unwrap_or_default()
+    }
+
+    /// Whether the elements lie in row-major order with no gaps.
+    pub fn is_contiguous(&self) -> bool {
+        self.numel() == 0 || self.contiguous_tail().0 == 0
+    }
+
+    /// How many leading dimensions are not part of the contiguous run at the end, and its length.
+    fn contiguous_tail(&self) -> (usize, usize) {
+        let mut run = 1;
+        for (dim, (&extent, &stride)) in self.shape().iter().zip(self.strides()).enumerate().rev() {
+            if extent != 1 && stride != run {
+                return (dim + 1, run);
+            }
+            run *= extent;
+        }
+        (0, run)
+    }
+
+    fn is_plain_bytes(&self) -> bool {
+        self.is_contiguous() && (self.offset * self.dtype.bits()).is_multiple_of(8)
+    }
+
+    /// The bytes of a contiguous, frozen host tensor.
+    pub fn as_bytes(&self) -> Result<&[u8]> {
+        if !self.is_plain_bytes() {
+            return Err(Error::invalid("tensor", format!("{self:?} is not contiguous")));
+        }
+        Ok(&self.storage.as_slice()?[self.span()])
+    }
+
+    /// The elements of a contiguous, frozen host tensor.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        self.expect::<T>()?;
+        match self.as_bytes()? {
+            [] => Ok(&[]),
+            bytes => bytemuck::try_cast_slice(bytes).map_err(|why| Error::invalid("tensor", why)),
+        }
+    }
+
+    /// A row-major copy of the elements of any tensor.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.expect::<T>()?;
+        let mut values = zeroed(self.numel())?;
+        self.read(bytemuck::cast_slice_mut(&mut values))?;
+        Ok(values)
+    }
+
+    fn expect<T: Element>(&self) -> Result<()> {
+        if T::DTYPE != self.dtype {
+            let reason = format!("the tensor is {}, not {}", self.dtype, T::DTYPE);
+            return Err(Error::invalid("dtype", reason));
+        }
+        Ok(())
+    }
+
+    /// Copies the elements to `into`, which has [`Tensor::nbytes`] bytes, in row-major order.
+    pub fn read(&self, into: &mut [u8]) -> Result<()> {
+        if into.len() != self.nbytes() {
+            let reason = format!("it has {} bytes and the tensor {}", into.len(), self.nbytes());
+            return Err(Error::invalid("buffer", reason));
+        }
+        let span = self.span();
+        if self.is_plain_bytes() {
+            return self.storage.read(span.start, into);
+        }
+        if !self.dtype.bits().is_multiple_of(8) {
+            let reason = format!("a strided view of {} cannot be copied", self.dtype);
+            return Err(Error::invalid("tensor", reason));
+        }
+        if self.device().is_host() {
+            return self.gather(into, |at, run| self.storage.read(span.start + at, run));
+        }
+        // One transfer from the device costs far less than one for each run.
+        let mut staged = zeroed::<u8>(span.len())?;
+        self.storage.read(span.start, &mut staged)?;
+        self.gather(into, |at, run| {
+            run.copy_from_slice(&staged[at..][..run.len()]);
+            Ok(())
+        })
+    }
+
+    /// Has `fill` copy each contiguous run, given its byte position after the first element.
+    fn gather(
+        &self,
+        into: &mut [u8],
+        mut fill: impl FnMut(usize, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        let width = self.dtype.bits() / 8;
+        let (outer, run) = self.contiguous_tail();
+        let (mut index, mut position) = ([0; Self::MAX_RANK], 0);
+        for target in into.chunks_mut(run.max(1) * width) {
+            fill(position * width, target)?;
+            for dim in (0..outer).rev() {
+                if index[dim] + 1 < self.shape()[dim] {
+                    index[dim] += 1;
+                    position += self.strides()[dim];
+                    break;
+                }
+                position -= std::mem::take(&mut index[dim]) * self.strides()[dim];
+            }
+        }
+        Ok(())
+    }
+
+    /// A contiguous copy in `pool`, which may be on another device, shared in the same way.
+    pub fn copy_to(&self, pool: &Pool) -> Result<Self> {
+        let mut copy = pool.allocate(self.nbytes())?;
+        self.read_into(&mut copy)?;
+        Self::new(copy.share(self.storage.sharing()), self.dtype, self.shape())
+    }
+
+    fn read_into(&self, copy: &mut StorageMut) -> Result<()> {
+        const CHUNK: usize = 8 << 20;
+        if copy.device().is_host() {
+            return self.read(copy.as_mut_slice()?);
+        }
+        if let Ok(bytes) = self.as_bytes() {
+            return copy.write(0, bytes);
+        }
+        if !self.is_plain_bytes() {
+            let mut staged = zeroed(copy.len())?;
+            self.read(&mut staged)?;
+            return copy.write(0, &staged);
+        }
+        let (len, start) = (copy.len(), self.span().start);
+        let mut staged = zeroed(len.min(CHUNK))?;
+        (0..len).step_by(CHUNK).try_for_each(|at| {
+            let part = &mut staged[..CHUNK.min(len - at)];
+            self.storage.read(start + at, part)?;
+            copy.write(at, part)
+        })
+    }
+}
+
+fn zeroed<T: Element>(len: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(len)
+        .map_err(|()| Error::os("allocating a buffer", std::io::ErrorKind::OutOfMemory))
+}
+
+impl From<Storage> for Tensor {
+    /// Views the whole storage as bytes.
+    #[inline]
+    fn from(storage: Storage) -> Self {
+        let dims = SmallVec::from_slice(&[storage.len(), 1]);
+        Self { storage, dims, offset: 0, dtype: DType::U8 }
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { dtype, offset, .. } = self;
+        let (shape, strides, device) = (self.shape(), self.strides(), self.device());
+        write!(f, "Tensor({dtype} {shape:?}, strides {strides:?}, offset {offset}, on {device})")
+    }
+}

@@ -1,0 +1,244 @@
+//! The two ends of a lease, and the loans that pass between them.
+
+use std::fmt;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Weak};
+
+use super::{Reader, Ticket, Writer};
+use crate::backend::Route;
+use crate::block::{Block, Home};
+use crate::host::memfd;
+use crate::lease::{Anchor, Lease, Seat};
+use crate::ledger::{ColumnMap, Ledger, LedgerId, Phase};
+use crate::process::{Generation, delay_fork};
+use crate::segment::Segment;
+use crate::{Device, Error, Result, Sharing, Storage};
+
+/// Identifies a segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct SegmentId(LedgerId);
+
+impl SegmentId {
+    /// The segment that `storage` lies in, or why it cannot be lent.
+    #[inline]
+    pub fn of(storage: &Storage) -> Result<Self> {
+        Ok(Self(held_in(storage)?.0.ledger.id))
+    }
+}
+
+/// The segment and slot of a storage that is to be lent.
+#[inline]
+pub(crate) fn held_in(storage: &Storage) -> Result<(&Segment, u32)> {
+    let hold = storage.block()?.hold().map(|(lease, slot)| (&*lease.segment, slot));
+    hold.ok_or_else(|| Error::not_lendable("it is private memory, not from a pool"))
+}
+
+/// One storage within a segment, as it crosses between processes.
+#[derive(Clone, Copy, Debug)]
+pub struct Loan {
+    pub(crate) slot: u32,
+    offset: usize,
+    len: usize,
+    sharing: Sharing,
+}
+
+impl Loan {
+    #[inline]
+    pub(crate) fn of(storage: &Storage, slot: u32) -> Self {
+        let Block { offset, len, .. } = *storage.any_block();
+        Self { slot, offset, len, sharing: storage.sharing() }
+    }
+
+    /// The length of the storage in bytes.
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    /// The storage's row in its segment's ledger.
+    pub fn slot(&self) -> u32 {
+        self.slot
+    }
+
+    /// Appends the loan.
+    #[inline]
+    pub fn write(&self, bytes: &mut Vec<u8>) {
+        bytes.put(u64::from(self.slot) << 2 | u64::from(self.sharing == Sharing::Writable));
+        bytes.put_size(self.offset / 64);
+        bytes.put_size(self.len);
+    }
+
+    /// Reads a loan. Its range is checked when it is accepted.
+    #[inline]
+    pub fn read(reader: &mut Reader<'_>) -> Result<Self> {
+        let tagged: u32 = reader.get()?;
+        let sharing = match tagged & 3 {
+            0 => Sharing::Frozen,
+            1 => Sharing::Writable,
+            _ => return Err(reader.malformed("an unknown kind of sharing")),
+        };
+        let offset = reader.get::<usize>()?.saturating_mul(64);
+        Ok(Self { slot: tagged >> 2, offset, len: reader.get()?, sharing })
+    }
+
+    #[inline]
+    pub(crate) fn check(&self, segment: &Segment) -> Result<()> {
+        let size = segment.backing.size;
+        if self.slot < segment.ledger.slots() && self.offset.saturating_add(self.len) <= size {
+            return Ok(());
+        }
+        Err(Error::malformed("loan", format!("{self:?} is outside its segment of {size} bytes")))
+    }
+
+    /// The storage of a checked loan whose hold `lease` has just counted.
+    #[inline]
+    pub(crate) fn into_storage(self, lease: Arc<Lease>) -> Storage {
+        let home = Home::Received { lease, slot: self.slot };
+        Storage::new(Block::new(home, self.offset, self.len), self.sharing)
+    }
+}
+
+/// A sender's end of one receiver's lease on one segment. It keeps neither of them alive.
+pub struct Grant {
+    segment: SegmentId,
+    column: u32,
+    slots: u32,
+    /// Keeps the sender's lock on the column.
+    map: ColumnMap,
+    anchor: Weak<Anchor>,
+    generation: Generation,
+}
+
+impl Grant {
+    /// Opens a lease on the segment of `storage`, and appends its ticket to `ticket`.
+    ///
+    /// Send the ticket and close its descriptors under one [`delay_fork`]. `on_stale` is called,
+    /// on any thread, when [`Grant::is_stale`] turns true.
+    pub fn open(
+        storage: &Storage,
+        route: &dyn Route,
+        importer: Option<&[u8]>,
+        on_stale: Weak<dyn Fn() + Send + Sync>,
+        ticket: (&mut Vec<u8>, &mut Vec<OwnedFd>),
+    ) -> Result<Self> {
+        let (segment, _) = held_in(storage)?;
+        let ledger = &segment.ledger;
+        let _delay = delay_fork();
+        let exported = Ticket::export(segment, route, importer)?;
+        let sender = memfd::reopen(ledger.fd()?)?;
+        let claim = ledger.claim(sender.as_fd(), Some(sender.as_fd()), Phase::Offered)?;
+        let grant = Self {
+            segment: SegmentId(ledger.id),
+            column: claim.column,
+            slots: ledger.slots(),
+            map: ledger.map_column(sender.as_fd(), claim.column)?,
+            anchor: Anchor::watch(ledger.id, on_stale),
+            generation: Generation::current(),
+        };
+        Ticket::write(segment, claim, (route, exported), ticket);
+        Ok(grant)
+    }
+
+    /// Whether this process is done with the segment, so that the receiver should forget it.
+    #[inline]
+    pub fn is_stale(&self) -> bool {
+        self.anchor.strong_count() == 0
+    }
+
+    /// Counts a hold for the receiver. Deliver the loan once, or [`Grant::revoke`] it.
+    #[inline]
+    pub fn lend(&mut self, storage: &Storage) -> Result<Loan> {
+        let (segment, slot) = held_in(storage)?;
+        let is_ours = segment.ledger.id == self.segment.0 && slot < self.slots;
+        if !is_ours || !self.generation.is_current() {
+            return Err(Error::invalid("grant", "it belongs to another segment or process"));
+        }
+        Ok(grant(&segment.ledger, &self.map, self.column, storage, slot))
+    }
+
+    /// Takes back a loan of this grant that was never delivered.
+    pub fn revoke(&mut self, loan: Loan) {
+        if loan.slot < self.slots && self.generation.is_current() {
+            self.map.cell(loan.slot).revoke();
+        }
+    }
+
+    /// Whether the receiver holds `slot`, or has yet to accept a loan of it.
+    pub fn is_held(&self, slot: u32) -> bool {
+        slot < self.slots && self.map.cell(slot).is_held(Phase::Open)
+    }
+}
+
+/// Counts a hold on `storage` in `column`, which `map` maps.
+#[inline]
+pub(crate) fn grant(
+    ledger: &Ledger,
+    map: &ColumnMap,
+    column: u32,
+    storage: &Storage,
+    slot: u32,
+) -> Loan {
+    map.cell(slot).grant();
+    ledger.row(slot).announce(column);
+    Loan::of(storage, slot)
+}
+
+/// A receiver's end of a lease. It keeps the segment mapped. Dropping it gives up the loans that
+/// were never accepted; the accepted ones stay valid.
+pub struct Intake {
+    lease: Arc<Lease>,
+    generation: Generation,
+}
+
+impl Intake {
+    /// Opens the ticket that [`Grant::open`] wrote. After an error it can be tried again.
+    ///
+    /// Receive and close the descriptors under one [`delay_fork`].
+    pub fn open(ticket: &[u8], descriptors: &[OwnedFd]) -> Result<Self> {
+        let mut reader = Reader::new(ticket, "segment");
+        let read = Ticket::read(&mut reader, &mut &*descriptors)?;
+        reader.finish()?;
+        let _delay = delay_fork();
+        let segment = read.segment()?;
+        let seat =
+            Seat::new(&segment.ledger, read.lease, read.column, read.tenure.with(Phase::Open))?;
+        if !segment.ledger.state(read.column).advance(read.tenure, Phase::Open) {
+            return Err(Error::malformed("lease", "it is not on offer"));
+        }
+        let lease = Lease::new(segment, seat, read.from_owner);
+        Ok(Self { lease, generation: Generation::current() })
+    }
+
+    /// Where the segment is.
+    pub fn device(&self) -> Device {
+        self.lease.segment.backing.device
+    }
+
+    /// Turns a loan into storage. Accept each loan once.
+    #[inline]
+    pub fn accept(&self, loan: Loan) -> Result<Storage> {
+        if !self.generation.is_current() {
+            return Err(Error::Inherited { what: "lease" });
+        }
+        loan.check(&self.lease.segment)?;
+        self.lease.accept(loan.slot);
+        Ok(loan.into_storage(self.lease.clone()))
+    }
+}
+
+impl Drop for Intake {
+    fn drop(&mut self) {
+        self.lease.seal();
+    }
+}
+
+impl fmt::Debug for Grant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Grant({:?}, column {})", self.segment, self.column)
+    }
+}
+
+impl fmt::Debug for Intake {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Intake({:?})", SegmentId(self.lease.ledger().id))
+    }
+}

@@ -1,0 +1,16 @@
+//! Building blocks for a transport whose hand-offs make no system call.
+//!
+//! For each segment that it lends from, a sender opens one [`Grant`] and sends the ticket that
+//! comes with it, which the receiver turns into an [`Intake`]. From then on a storage crosses as a
+//! [`Loan`], a few plain bytes. [`Handle`](crate::Handle) is the simpler way, where a few system
+//! calls per hand-off do not matter.
+
+mod loan;
+mod ticket;
+mod wire;
+
+pub use loan::{Grant, Intake, Loan, SegmentId};
+pub use wire::{Reader, WIRE_VERSION, Writer};
+
+pub(crate) use loan::{grant, held_in};
+pub(crate) use ticket::Ticket;

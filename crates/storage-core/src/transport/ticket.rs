@@ -1,0 +1,123 @@
+//! A segment and a lease on it, as they cross between processes.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+
+use rustix::process::{Resource, getrlimit};
+
+use super::{Reader, Writer};
+use crate::backend::{Exported, Route, backend, find_route};
+use crate::ledger::{Claim, Ledger, LedgerId, Phase, Tenure};
+use crate::process::{PerProcess, lock};
+use crate::segment::{Backing, Segment};
+use crate::{Device, Error, Result, Uuid};
+
+/// A decoded ticket. It borrows its descriptors, so that a failed import can be tried again.
+pub(crate) struct Ticket<'a> {
+    pub lease: BorrowedFd<'a>,
+    pub column: u32,
+    pub tenure: Tenure,
+    pub from_owner: bool,
+    slots: u32,
+    size: usize,
+    backend: &'a str,
+    uuid: Uuid,
+    route: &'a str,
+    export_bytes: &'a [u8],
+    export_descriptors: &'a [OwnedFd],
+}
+
+impl<'a> Ticket<'a> {
+    /// Exports `segment` by `route`, before anything is claimed for it.
+    pub fn export(segment: &Segment, route: &dyn Route, peer: Option<&[u8]>) -> Result<Exported> {
+        let exported = route.export(segment.backing.memory(), peer)?;
+        let (bytes, descriptors) = (exported.bytes.len(), exported.descriptors.len());
+        if bytes > Exported::MAX_BYTES || descriptors > Exported::MAX_DESCRIPTORS {
+            let reason = format!("{bytes} bytes and {descriptors} descriptors are over the limit");
+            return Err(Error::backend(route.name(), "export", reason));
+        }
+        Ok(exported)
+    }
+
+    pub fn write(
+        segment: &Segment,
+        claim: Claim,
+        (route, exported): (&dyn Route, Exported),
+        (bytes, descriptors): (&mut Vec<u8>, &mut Vec<OwnedFd>),
+    ) {
+        bytes.put(claim.column.into());
+        bytes.put(claim.tenure.0);
+        bytes.put(segment.is_own().into());
+        bytes.put(segment.ledger.slots().into());
+        bytes.put_size(segment.backing.size);
+        bytes.put_bytes(segment.backing.device.backend().as_bytes());
+        bytes.put_bytes(&segment.uuid.0);
+        bytes.put_bytes(route.name().as_bytes());
+        bytes.put_bytes(&exported.bytes);
+        bytes.put_size(exported.descriptors.len());
+        descriptors.push(claim.fd);
+        descriptors.extend(exported.descriptors);
+    }
+
+    /// Reads one ticket, and moves `descriptors` past its own.
+    pub fn read(reader: &mut Reader<'a>, descriptors: &mut &'a [OwnedFd]) -> Result<Self> {
+        let missing = || Error::malformed("segment", "a descriptor is missing");
+        let ticket = Self {
+            lease: descriptors.split_off_first().ok_or_else(missing)?.as_fd(),
+            column: reader.get()?,
+            tenure: Tenure(reader.get()?).with(Phase::Offered),
+            from_owner: reader.get::<u8>()? != 0,
+            slots: reader.get()?,
+            size: reader.get()?,
+            backend: reader.get_str()?,
+            uuid: Uuid(reader.get_array()?),
+            route: reader.get_str()?,
+            export_bytes: reader.get_bytes()?,
+            export_descriptors: descriptors.split_off(..reader.get()?).ok_or_else(missing)?,
+        };
+        Ledger::check_column(ticket.column)?;
+        if ticket.size == 0 || isize::try_from(ticket.size).is_err() {
+            return Err(reader.malformed(format!("a segment of {} bytes", ticket.size)));
+        }
+        Ok(ticket)
+    }
+
+    /// The segment, imported now unless this process has it already.
+    pub fn segment(&self) -> Result<Arc<Segment>> {
+        // Some drivers refuse to open one allocation twice.
+        static IMPORTING: PerProcess<Mutex<()>> = PerProcess::new();
+        let id = LedgerId::of(self.lease)?;
+        if let Some(segment) = Segment::find(id) {
+            return Ok(segment);
+        }
+        let _turn = lock(IMPORTING.get_or_init(Mutex::default));
+        Segment::find(id).map_or_else(|| self.import(), Ok)
+    }
+
+    fn import(&self) -> Result<Arc<Segment>> {
+        let device = Device::from_uuid(self.backend, self.uuid)?;
+        let backend = backend(self.backend)?;
+        let route = find_route(backend, self.route)?;
+        let copies: Result<_, _> = self.export_descriptors.iter().map(OwnedFd::try_clone).collect();
+        let copies = copies.map_err(|cause| Error::os("receiving a segment", cause))?;
+        let mut ledger = Ledger::open(self.lease, self.slots, backend.dead_holder_delay())?;
+        let exported = Exported::new(self.export_bytes.to_vec(), copies);
+        let mut memory = route.import(device, self.size, exported)?;
+        if memory.size() < self.size {
+            let reason = format!("it mapped {} of {} bytes", memory.size(), self.size);
+            return Err(Error::backend(self.route, "import", reason));
+        }
+        if is_scarce(ledger.fd()?) {
+            memory.close_descriptors();
+            ledger.close_descriptor();
+        }
+        let backing = Backing::new(memory, device, false);
+        Ok(Segment { backing, ledger, uuid: self.uuid, route: Some(route) }.publish())
+    }
+}
+
+/// A new descriptor gets the lowest free number, so a high one means that all below are taken.
+fn is_scarce(newest: BorrowedFd<'_>) -> bool {
+    let limit = getrlimit(Resource::Nofile).current;
+    limit.is_some_and(|limit| u64::from(newest.as_raw_fd().unsigned_abs()) >= limit / 2)
+}
