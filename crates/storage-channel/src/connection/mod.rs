@@ -1,0 +1,193 @@
+//! A two-way connection: a socket for rare control packets, and a shared ring each way.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `end` | What the halves and the background threads share |
+//! | `sender`, `receiver` | The public halves, and their waiting |
+//! | `outbound`, `inbound` | One attempt to send or receive |
+//! | `packet` | Control packets |
+//! | `routing` | Agreeing on a route per device |
+//! | `watcher` | The thread that serves the sockets of idle ends |
+
+mod end;
+mod inbound;
+mod outbound;
+mod packet;
+mod receiver;
+mod routing;
+mod sender;
+mod watcher;
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use once_cell::sync::OnceCell;
+use storage_core::process::{LocalFd, delay_fork, lock};
+
+use end::End;
+pub(crate) use packet::refuse;
+pub use receiver::Receiver;
+pub use sender::Sender;
+
+use crate::{Error, Message, Options, Receipt, Result, RouteReport, envelope, socket};
+
+/// Two connected ends with the default [`Options`].
+pub fn pair() -> Result<(Connection, Connection)> {
+    Options::new().pair()
+}
+
+/// One end of a two-way connection. Any number of threads may use it at once.
+///
+/// An end belongs to one process. An end of a [`pair`] belongs to the first process that uses it,
+/// so it can go through `fork` or [`Connection::unused_fd`] until then. In any other process it
+/// gives [`Error::NotOwner`], and dropping it there changes nothing.
+pub struct Connection {
+    /// Set only under `delay_fork`.
+    halves: OnceCell<(Sender, Receiver)>,
+    /// Until the first use. Locked only under `delay_fork`.
+    envelope: Mutex<Option<OwnedFd>>,
+    options: Options,
+}
+
+impl Options {
+    /// Two connected ends. While a process has a copy of an unused end, the other end cannot see
+    /// it closed, so drop the ends that you have passed on.
+    pub fn pair(&self) -> Result<(Connection, Connection)> {
+        let _delay = delay_fork();
+        let (one, other) = socket::pair()?;
+        Ok((self.open_fd(envelope::seal(one)?)?, self.open_fd(envelope::seal(other)?)?))
+    }
+
+    /// The end of a pair that [`Connection::unused_fd`] gave, perhaps in another process.
+    pub fn open_fd(&self, fd: OwnedFd) -> Result<Connection> {
+        self.check()?;
+        socket::check(fd.as_fd(), "descriptor")?;
+        let envelope = Mutex::new(Some(fd));
+        Ok(Connection { halves: OnceCell::new(), envelope, options: self.clone() })
+    }
+}
+
+impl Connection {
+    pub(crate) fn over(socket: LocalFd, options: &Options) -> Result<Self> {
+        let halves = OnceCell::with_value(start(options, || Ok(socket))?);
+        Ok(Self { halves, envelope: Mutex::new(None), options: options.clone() })
+    }
+
+    #[inline]
+    fn halves(&self) -> Result<&(Sender, Receiver)> {
+        self.halves.get().map_or_else(|| self.claim(), Ok)
+    }
+
+    #[cold]
+    fn claim(&self) -> Result<&(Sender, Receiver)> {
+        let _delay = delay_fork();
+        let mut envelope = lock(&self.envelope);
+        let halves = self.halves.get_or_try_init(|| {
+            let envelope = envelope.as_ref().ok_or(Error::NotOwner)?;
+            start(&self.options, || envelope::open(envelope.as_fd()).map(LocalFd::new))
+        })?;
+        *envelope = None;
+        Ok(halves)
+    }
+
+    /// A descriptor that stands for this end of a pair, to pass to another process, which calls
+    /// [`Options::open_fd`]. It is close-on-exec. An end that has been used has none.
+    pub fn unused_fd(&self) -> Result<OwnedFd> {
+        let _delay = delay_fork();
+        let envelope = lock(&self.envelope);
+        let reason = "only an end of a pair that has not been used yet can be passed on";
+        let fd = envelope.as_ref().ok_or_else(|| storage_core::Error::invalid("end", reason))?;
+        fd.try_clone().map_err(|cause| Error::os("dup", cause))
+    }
+
+    /// The halves, which can be dropped apart: the peer sees the end of the stream when the
+    /// sender is dropped, and can still reply.
+    pub fn split(self) -> Result<(Sender, Receiver)> {
+        self.halves()?;
+        self.halves.into_inner().ok_or(Error::NotOwner)
+    }
+
+    /// See [`Sender::send`].
+    #[inline]
+    pub fn send(&self, message: &Message) -> Result<Receipt> {
+        self.halves()?.0.send(message)
+    }
+
+    /// See [`Sender::send_timeout`].
+    pub fn send_timeout(&self, message: &Message, timeout: Duration) -> Result<Receipt> {
+        self.halves()?.0.send_timeout(message, timeout)
+    }
+
+    /// See [`Sender::try_send`].
+    pub fn try_send(&self, message: &Message) -> Result<Receipt> {
+        self.halves()?.0.try_send(message)
+    }
+
+    /// See [`Sender::routes`].
+    pub fn routes(&self) -> Result<Vec<RouteReport>> {
+        self.halves()?.0.routes()
+    }
+
+    /// See [`Receiver::recv`].
+    #[inline]
+    pub fn recv(&self) -> Result<Message> {
+        self.halves()?.1.recv()
+    }
+
+    /// See [`Receiver::recv_timeout`].
+    pub fn recv_timeout(&self, timeout: Duration) -> Result<Message> {
+        self.halves()?.1.recv_timeout(timeout)
+    }
+
+    /// See [`Receiver::try_recv`].
+    pub fn try_recv(&self) -> Result<Option<Message>> {
+        self.halves()?.1.try_recv()
+    }
+
+    /// See [`Receiver::recv_latest`].
+    pub fn recv_latest(&self, timeout: Duration) -> Result<Message> {
+        self.halves()?.1.recv_latest(timeout)
+    }
+
+    /// See [`Receiver::poll`].
+    pub fn poll(&self, timeout: Duration) -> Result<bool> {
+        self.halves()?.1.poll(timeout)
+    }
+
+    /// See [`Receiver::poll_fd`].
+    pub fn poll_fd(&self) -> Result<BorrowedFd<'_>> {
+        self.halves()?.1.poll_fd()
+    }
+
+    /// See [`Receiver::wait_for_peer`].
+    pub fn wait_for_peer(&self, timeout: Duration) -> Result<()> {
+        self.halves()?.1.wait_for_peer(timeout)
+    }
+
+    /// Closes both ways, as dropping does, and wakes the threads that are blocked on this end.
+    /// What was sent still arrives.
+    pub fn close(&self) {
+        let _delay = delay_fork();
+        *lock(&self.envelope) = None;
+        if let Some((sender, receiver)) = self.halves.get() {
+            sender.close();
+            receiver.close();
+        }
+    }
+}
+
+fn start(
+    options: &Options,
+    socket: impl FnOnce() -> Result<LocalFd>,
+) -> Result<(Sender, Receiver)> {
+    let end = End::start(options, socket)?;
+    Ok((Sender::new(end.clone()), Receiver::new(end)))
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection").field("used", &self.halves.get().is_some()).finish()
+    }
+}

@@ -1,0 +1,92 @@
+//! The control packets on a connection's socket.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use storage_core::Result;
+use storage_core::transport::{Reader, WIRE_VERSION, Writer};
+
+use crate::socket;
+
+pub(super) const MAX_LEN: usize = 16 << 10;
+const MAGIC: &[u8] = b"tensorlend";
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Packet<'a> {
+    /// Always first. Brings the descriptor of the sender's ring.
+    Hello {
+        cells: usize,
+    },
+    /// In place of `Hello`.
+    Refused {
+        user: u32,
+    },
+    /// Brings a ticket's descriptors. Segments are numbered in the order of these packets.
+    Segment {
+        ticket: &'a [u8],
+    },
+    /// No record after the first `after` names the segment.
+    Forget {
+        segment: u64,
+        after: u32,
+    },
+    /// Brings a socket to write to when the ring has a poller.
+    Bell,
+    /// Stands in for the bell until it has arrived, and announces a closed ring.
+    Nudge,
+    Propose {
+        id: u32,
+        proposal: &'a [u8],
+    },
+    Answer {
+        id: u32,
+        answer: &'a [u8],
+    },
+}
+
+impl<'a> Packet<'a> {
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let encode = |mut bytes: Vec<u8>, numbers: &[u64], tail: &[u8]| {
+            numbers.iter().for_each(|&number| bytes.put(number));
+            bytes.extend_from_slice(tail);
+            bytes
+        };
+        let first = |kind, number| encode(MAGIC.into(), &[WIRE_VERSION.into(), kind, number], &[]);
+        let later = |numbers: &[u64], tail| encode(Vec::new(), numbers, tail);
+        match *self {
+            Self::Hello { cells } => first(0, cells as u64),
+            Self::Refused { user } => first(1, user.into()),
+            Self::Segment { ticket } => later(&[2], ticket),
+            Self::Forget { segment, after } => later(&[3, segment, after.into()], &[]),
+            Self::Bell => later(&[4], &[]),
+            Self::Nudge => later(&[5], &[]),
+            Self::Propose { id, proposal } => later(&[6, id.into()], proposal),
+            Self::Answer { id, answer } => later(&[7, id.into()], answer),
+        }
+    }
+
+    /// `None` for a kind that a later release may add, and that can be ignored.
+    pub fn read(bytes: &'a [u8], is_first: bool) -> Result<Option<Self>> {
+        const FIRST_OPTIONAL_KIND: u32 = 64;
+        let mut reader = Reader::new(bytes, if is_first { "handshake" } else { "packet" });
+        if is_first {
+            reader.expect_version(MAGIC)?;
+        }
+        Ok(Some(match (is_first, reader.get()?) {
+            (true, 0) => Self::Hello { cells: reader.get()? },
+            (true, 1) => Self::Refused { user: reader.get()? },
+            (false, 2) => Self::Segment { ticket: reader.rest() },
+            (false, 3) => Self::Forget { segment: reader.get()?, after: reader.get()? },
+            (false, 4) => Self::Bell,
+            (false, 5) => Self::Nudge,
+            (false, 6) => Self::Propose { id: reader.get()?, proposal: reader.rest() },
+            (false, 7) => Self::Answer { id: reader.get()?, answer: reader.rest() },
+            (false, FIRST_OPTIONAL_KIND..) => return Ok(None),
+            (_, kind) => return Err(reader.malformed(format!("kind {kind} is out of place"))),
+        }))
+    }
+}
+
+/// Tells a client why it is about to be hung up on.
+pub(crate) fn refuse(socket: BorrowedFd<'_>, user: u32) {
+    let _ = socket::send(socket, &Packet::Refused { user }.to_bytes(), &[] as &[OwnedFd]);
+}

@@ -1,0 +1,89 @@
+//! One thread that waits on the sockets of all of a process's ends.
+//!
+//! It is how a peer's death wakes a futex, and how an end that nobody is calling unmaps segments
+//! and answers proposals. It sleeps without a timeout, and messages do not pass through it.
+
+use std::collections::HashMap;
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, Weak};
+use std::thread;
+
+use once_cell::sync::OnceCell;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use storage_core::process::{LocalFd, PerProcess, delay_fork, lock};
+
+use crate::{Error, Result};
+
+pub(super) trait Watched: Send + Sync {
+    /// Packets have arrived, or the peer has `hung_up`. Must not block.
+    fn on_socket(self: Arc<Self>, hung_up: bool);
+}
+
+pub(super) struct Watcher {
+    epoll: LocalFd,
+    watched: Mutex<Registry>,
+}
+
+#[derive(Default)]
+struct Registry {
+    by_token: HashMap<u64, Weak<dyn Watched>>,
+    next_token: u64,
+}
+
+impl Watcher {
+    /// This process's watcher, started on the first call.
+    pub fn get() -> Result<&'static Self> {
+        static WATCHER: PerProcess<OnceCell<Arc<Watcher>>> = PerProcess::new();
+        let watcher = WATCHER.get_or_init(OnceCell::new).get_or_try_init(|| {
+            let _delay = delay_fork();
+            let epoll = epoll::create(CreateFlags::CLOEXEC).map_err(|e| Error::os("epoll", e))?;
+            let watcher = Arc::new(Self { epoll: LocalFd::new(epoll), watched: Mutex::default() });
+            let running = watcher.clone();
+            let thread = thread::Builder::new().name("tensorlend-io".into());
+            thread.spawn(move || running.run()).map_err(|e| Error::os("starting a thread", e))?;
+            Ok::<_, Error>(watcher)
+        })?;
+        Ok(watcher)
+    }
+
+    /// Returns a token for `forget`.
+    pub fn watch(&self, socket: BorrowedFd<'_>, watched: Weak<dyn Watched>) -> Result<u64> {
+        let mut registry = lock(&self.watched);
+        registry.next_token += 1;
+        let token = registry.next_token;
+        let events = EventFlags::IN | EventFlags::RDHUP | EventFlags::ET;
+        epoll::add(self.epoll.get()?, socket, EventData::new_u64(token), events)
+            .map_err(|cause| Error::os("epoll_ctl", cause))?;
+        registry.by_token.insert(token, watched);
+        Ok(token)
+    }
+
+    pub fn forget(&self, socket: BorrowedFd<'_>, token: u64) {
+        lock(&self.watched).by_token.remove(&token);
+        if let Ok(epoll) = self.epoll.get() {
+            let _ = epoll::delete(epoll, socket);
+        }
+    }
+
+    fn run(&self) {
+        let Ok(epoll) = self.epoll.get() else { return };
+        let mut space = [MaybeUninit::uninit(); 64];
+        loop {
+            let events = match epoll::wait(epoll, &mut space, None) {
+                Ok((events, _)) => events,
+                Err(rustix::io::Errno::INTR) => continue,
+                Err(_) => return,
+            };
+            for &mut epoll::Event { flags, data, .. } in events {
+                let watched = lock(&self.watched).by_token.get(&data.u64()).cloned();
+                let hung_up = flags.intersects(EventFlags::HUP | EventFlags::RDHUP);
+                if let Some(watched) = watched.and_then(|watched| watched.upgrade()) {
+                    // A back end's panic must not cost every other end its wake-ups.
+                    let _ = catch_unwind(AssertUnwindSafe(|| watched.on_socket(hung_up)));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! Messages of tensors between processes on one Linux host, without a copy.
+//!
+//! A [`Connection`] comes from [`pair`], or from [`listen`] and [`connect`]. Once `send` has
+//! returned, the [`Message`] arrives whole and in order, even if the sender is killed at once.
+//!
+//! ```
+//! use storage_channel::Message;
+//! use storage_core::{Pool, Tensor};
+//!
+//! let (here, there) = storage_channel::pair()?;
+//! let tensor = Tensor::from_slice(&Pool::host(), &[1.0f32, 2.0, 3.0], &[3])?;
+//! here.send(&Message::new("step 1", [tensor]))?;
+//!
+//! let message = there.recv()?;
+//! assert_eq!(message.payload, b"step 1");
+//! assert_eq!(message.tensors[0].as_slice::<f32>()?, [1.0, 2.0, 3.0]);
+//! # Ok::<(), storage_channel::Error>(())
+//! ```
+
+mod codec;
+mod connection;
+mod envelope;
+mod error;
+mod listener;
+mod message;
+mod options;
+mod report;
+mod ring;
+mod socket;
+mod wait;
+
+pub use connection::{Connection, Receiver, Sender, pair};
+pub use error::{Error, Limit, Result};
+pub use listener::{Listener, connect, listen};
+pub use message::{Kind, Message};
+pub use options::Options;
+pub use report::{Copied, Receipt, RouteReport};

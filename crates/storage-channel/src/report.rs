@@ -1,0 +1,37 @@
+//! What a transfer did, so that no copy goes unnoticed.
+
+use storage_core::Device;
+
+/// The outcome of a send.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Receipt {
+    /// The tensors that could not be lent, and were copied. Empty for a zero-copy send.
+    pub copies: Vec<Copied>,
+}
+
+/// One tensor that was copied.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Copied {
+    /// Its position in the message.
+    pub tensor: usize,
+    /// The size of the copy.
+    pub bytes: usize,
+    /// Why it could not be lent.
+    pub reason: String,
+}
+
+/// How storage on one of this process's devices reaches the peer.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RouteReport {
+    /// The device here.
+    pub device: Device,
+    /// The peer's name for the device where it arrives.
+    pub peer_device: Option<String>,
+    /// The best route that both ends can use, if there is one.
+    pub route: Option<String>,
+    /// The routes that cannot be used, best first, each with the reason.
+    pub passed_over: Vec<(String, String)>,
+}

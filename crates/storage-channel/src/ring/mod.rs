@@ -1,0 +1,9 @@
+//! A shared ring of records, from one process to another.
+
+mod mapped;
+#[cfg(all(test, loom))]
+mod models;
+mod protocol;
+
+pub(crate) use mapped::MappedRing;
+pub(crate) use protocol::{Bed, Progress, Sleepers, cells_for};

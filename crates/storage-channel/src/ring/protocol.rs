@@ -1,0 +1,218 @@
+//! The ring's atomic protocol. A peer can write any of these words, so no value may cause a panic.
+//!
+//! A record fills whole cells of one cache line: a stamp, then seven words of bytes. The reader
+//! watches the stamp of the next cell, so a small record costs one cache miss.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+#[cfg(not(all(test, loom)))]
+pub(super) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+
+#[cfg(all(test, loom))]
+pub(super) use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
+
+const CELL_BYTES: usize = 56;
+
+/// The cells that a record of `len` bytes takes.
+#[inline]
+pub(crate) fn cells_for(len: usize) -> usize {
+    len.div_ceil(CELL_BYTES)
+}
+
+#[derive(Default)]
+#[repr(C, align(64))]
+pub(super) struct Cell {
+    /// In a record's first cell, its length above its position. Zero in the others.
+    stamp: AtomicU64,
+    words: [AtomicU64; CELL_BYTES / 8],
+}
+
+/// Who is waiting in a [`Bed`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Sleepers(u32);
+
+impl Sleepers {
+    /// Threads that sleep on the futex.
+    pub const THREADS: Self = Self(1);
+    /// An event loop that polls a descriptor.
+    pub const POLLER: Self = Self(2);
+    const ALL: u32 = 3;
+
+    #[inline]
+    pub fn include(self, these: Self) -> bool {
+        self.0 & these.0 != 0
+    }
+}
+
+/// Where one side waits for the other.
+///
+/// The sleeper lies down, then looks again; the waker publishes, then looks for sleepers. The two
+/// `SeqCst` fences make at least one of them see the other.
+#[derive(Default)]
+#[repr(C, align(128))]
+pub(crate) struct Bed {
+    /// A count of wake-ups above two bits of [`Sleepers`].
+    pub word: AtomicU32,
+    /// Set by the other side when it will do no more.
+    closed: AtomicU32,
+}
+
+impl Bed {
+    /// Announces a sleeper, which must look once more before it sleeps on the returned value.
+    pub fn lie_down(&self, who: Sleepers) -> u32 {
+        let word = self.word.fetch_or(who.0, Relaxed) | who.0;
+        fence(SeqCst);
+        word
+    }
+
+    /// Call after publishing. The caller must wake whoever is returned.
+    #[inline]
+    pub fn rouse(&self) -> Sleepers {
+        fence(SeqCst);
+        if self.word.load(Relaxed) & Sleepers::ALL == 0 {
+            return Sleepers(0);
+        }
+        // The count keeps a slow sleeper from mistaking another's bit for its own.
+        let count_one = |word: u32| Some((word | Sleepers::ALL).wrapping_add(1));
+        let before = self.word.fetch_update(Relaxed, Relaxed, count_one);
+        Sleepers(before.unwrap_or_default() & Sleepers::ALL)
+    }
+
+    /// Release: whoever sees the end has seen every record before it.
+    pub fn close(&self) {
+        self.closed.store(1, Release);
+    }
+
+    #[inline]
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Acquire) != 0
+    }
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct Header {
+    reader: Bed,
+    writer: Bed,
+    /// The reader's [`Progress`].
+    consumed: AtomicU64,
+}
+
+/// How far a side has come. Both counts wrap.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Progress {
+    pub records: u32,
+    pub cells: u32,
+}
+
+impl Progress {
+    #[inline]
+    fn after(self, len: usize) -> Self {
+        let cells = self.cells.wrapping_add(cells_for(len) as u32);
+        Self { records: self.records.wrapping_add(1), cells }
+    }
+
+    /// The records and cells by which `self` is ahead of `other`.
+    #[inline]
+    pub fn ahead_of(self, other: Self) -> (usize, usize) {
+        let records = self.records.wrapping_sub(other.records);
+        (records as usize, self.cells.wrapping_sub(other.cells) as usize)
+    }
+}
+
+/// A record claims to be longer than the ring.
+#[derive(Debug)]
+pub(crate) struct Overlong(pub usize);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Ring<'a> {
+    pub(super) header: &'a Header,
+    /// A power of two of them.
+    pub(super) cells: &'a [Cell],
+}
+
+impl<'a> Ring<'a> {
+    pub fn cell_count(self) -> usize {
+        self.cells.len()
+    }
+
+    /// Where the reader waits for records. The writer closes it.
+    #[inline]
+    pub fn reader_bed(self) -> &'a Bed {
+        &self.header.reader
+    }
+
+    /// Where the writer waits for room. The reader closes it.
+    #[inline]
+    pub fn writer_bed(self) -> &'a Bed {
+        &self.header.writer
+    }
+
+    #[inline]
+    fn cell(self, position: u32, index: usize) -> &'a Cell {
+        &self.cells[(position as usize + index) & (self.cells.len() - 1)]
+    }
+
+    /// Acquire: the reader has finished with the cells that this frees.
+    #[inline]
+    pub fn consumed(self) -> Progress {
+        let word = self.header.consumed.load(Acquire);
+        Progress { records: (word >> 32) as u32, cells: word as u32 }
+    }
+
+    /// Publishes `record`, which is not empty and for which the caller has checked the room.
+    #[inline]
+    pub fn write(self, at: Progress, record: &[u8]) -> Progress {
+        for (index, bytes) in record.chunks(CELL_BYTES).enumerate() {
+            let cell = self.cell(at.cells, index);
+            let (whole, tail) = bytes.as_chunks::<8>();
+            for (word, bytes) in cell.words.iter().zip(whole) {
+                word.store(u64::from_le_bytes(*bytes), Relaxed);
+            }
+            if !tail.is_empty() {
+                let packed = tail.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+                cell.words[whole.len()].store(packed, Relaxed);
+            }
+            if index > 0 {
+                cell.stamp.store(0, Relaxed);
+            }
+        }
+        // Release: publishes the words, the holds that they name, and the tensors' bytes.
+        let stamp = (record.len() as u64) << 32 | u64::from(at.cells);
+        self.cell(at.cells, 0).stamp.store(stamp, Release);
+        at.after(record.len())
+    }
+
+    /// The length of the record at cell `position`, once it is there.
+    #[inline]
+    pub fn record_len(self, position: u32) -> Option<usize> {
+        let stamp = self.cell(position, 0).stamp.load(Acquire);
+        Some((stamp >> 32) as usize).filter(|&len| len != 0 && stamp as u32 == position)
+    }
+
+    /// Copies the next record out and leaves it in the ring. False if there is none.
+    #[inline]
+    pub fn peek(self, at: Progress, record: &mut Vec<u8>) -> Result<bool, Overlong> {
+        let Some(len) = self.record_len(at.cells) else { return Ok(false) };
+        if cells_for(len) > self.cells.len() {
+            return Err(Overlong(len));
+        }
+        record.clear();
+        for index in 0..cells_for(len) {
+            let words = self.cell(at.cells, index).words.each_ref();
+            record.extend_from_slice(
+                words.map(|word| word.load(Relaxed).to_le_bytes()).as_flattened(),
+            );
+        }
+        record.truncate(len);
+        Ok(true)
+    }
+
+    /// Frees the record of `len` bytes that was peeked at.
+    #[inline]
+    pub fn consume(self, at: Progress, len: usize) -> Progress {
+        let next = at.after(len);
+        // Release: pairs with `consumed`.
+        self.header.consumed.store(u64::from(next.records) << 32 | u64::from(next.cells), Release);
+        next
+    }
+}

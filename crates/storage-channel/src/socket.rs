@@ -1,0 +1,103 @@
+//! Packets with descriptors on `SOCK_SEQPACKET` sockets. No call here blocks.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::Errno;
+use rustix::net::{
+    self, AddressFamily, RecvFlags, ReturnFlags, SendFlags, SocketFlags, SocketType,
+};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage};
+
+use crate::{Error, Limit, Result};
+
+/// The kernel's limit for one packet.
+pub(crate) const MAX_DESCRIPTORS: usize = 253;
+const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
+
+pub(crate) fn pair() -> Result<(OwnedFd, OwnedFd)> {
+    net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
+        .map_err(|cause| Error::os("socketpair", cause))
+}
+
+/// Checks that a descriptor from the caller or a peer is a socket of our kind.
+pub(crate) fn check(fd: BorrowedFd<'_>, what: &'static str) -> Result<()> {
+    let is_unix = net::sockopt::socket_domain(fd) == Ok(AddressFamily::UNIX);
+    if !is_unix || net::sockopt::socket_type(fd) != Ok(SocketType::SEQPACKET) {
+        return Err(storage_core::Error::invalid(what, "it is not a Unix packet socket").into());
+    }
+    Ok(())
+}
+
+/// Sends one packet, which is not empty. Fails with `Full` or `Closed` where they apply.
+pub(crate) fn send(socket: BorrowedFd<'_>, bytes: &[u8], descriptors: &[impl AsFd]) -> Result<()> {
+    let borrowed: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
+    let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !borrowed.is_empty() && !control.push(SendAncillaryMessage::ScmRights(&borrowed)) {
+        let size = borrowed.len();
+        return Err(Error::TooLarge { what: "descriptors", size, limit: MAX_DESCRIPTORS });
+    }
+    let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+    match net::sendmsg(socket, &[IoSlice::new(bytes)], &mut control, flags) {
+        Ok(_) => Ok(()),
+        Err(Errno::AGAIN) => Err(Error::Full(Limit::Socket)),
+        Err(Errno::TOOMANYREFS) => Err(Error::Full(Limit::DescriptorsInFlight)),
+        Err(Errno::PIPE | Errno::CONNRESET | Errno::NOTCONN) => Err(Error::Closed),
+        Err(cause) => Err(Error::os("sendmsg", cause)),
+    }
+}
+
+/// The length of a packet that has arrived, and its descriptors.
+pub(crate) type Arrival = (usize, Vec<OwnedFd>);
+
+/// Copies the next packet and leaves it queued, since at the descriptor limit a real receive would
+/// destroy its descriptors. `None` if there is none yet; `Closed` if none can come.
+pub(crate) fn peek(socket: BorrowedFd<'_>, into: &mut [u8]) -> Result<Option<Arrival>> {
+    receive(socket, into, RecvFlags::PEEK)
+}
+
+pub(crate) fn receive(
+    socket: BorrowedFd<'_>,
+    into: &mut [u8],
+    flags: RecvFlags,
+) -> Result<Option<Arrival>> {
+    let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = flags | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+    let received =
+        past_reset(|| net::recvmsg(socket, &mut [IoSliceMut::new(into)], &mut control, flags));
+    let received = match received {
+        Err(Errno::AGAIN) => return Ok(None),
+        other => other.map_err(|cause| Error::os("recvmsg", cause))?,
+    };
+    let mut descriptors = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(rights) = message {
+            descriptors.extend(rights);
+        }
+    }
+    if received.flags.contains(ReturnFlags::CTRUNC) {
+        return Err(Error::os("receiving descriptors", Errno::MFILE));
+    }
+    if received.flags.contains(ReturnFlags::TRUNC) {
+        let reason = format!("it is over {} bytes", into.len());
+        return Err(storage_core::Error::malformed("packet", reason).into());
+    }
+    if received.bytes == 0 { Err(Error::Closed) } else { Ok(Some((received.bytes, descriptors))) }
+}
+
+/// Drops the next packet. False if there was none.
+pub(crate) fn discard(socket: BorrowedFd<'_>) -> bool {
+    past_reset(|| net::recv(socket, &mut [0], RecvFlags::DONTWAIT)).is_ok_and(|(len, _)| len > 0)
+}
+
+/// A peer that closes with unread data causes one `ECONNRESET`, ahead of what it had sent.
+fn past_reset<T>(mut call: impl FnMut() -> Result<T, Errno>) -> Result<T, Errno> {
+    match call() {
+        Err(Errno::CONNRESET) => call(),
+        outcome => outcome,
+    }
+}

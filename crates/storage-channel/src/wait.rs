@@ -1,0 +1,119 @@
+//! Deadlines, spinning and sleeping.
+
+use std::hint::spin_loop;
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::thread::futex;
+
+use crate::{Error, Result};
+
+/// How long a call may still wait. The clock is first read when it has to wait.
+#[derive(Clone, Copy)]
+pub(crate) struct Patience {
+    timeout: Duration,
+    since: Option<Instant>,
+    interruptible: bool,
+}
+
+impl Patience {
+    /// `Duration::MAX` is for ever.
+    #[inline]
+    pub fn new(timeout: Duration, interruptible: bool) -> Self {
+        Self { timeout, since: None, interruptible }
+    }
+
+    /// The time that is left, if any.
+    #[inline]
+    pub fn left(&mut self) -> Option<Duration> {
+        if self.timeout == Duration::MAX || self.timeout.is_zero() {
+            return Some(self.timeout).filter(|timeout| !timeout.is_zero());
+        }
+        let waited = self.since.get_or_insert_with(Instant::now).elapsed();
+        self.timeout.checked_sub(waited).filter(|left| !left.is_zero())
+    }
+
+    /// Sleeps while `word` is `expected`, for `longest` at most. It may return early.
+    pub fn sleep(&mut self, word: &AtomicU32, expected: u32, longest: Duration) -> Result<()> {
+        let timeout = self.timespec(longest);
+        self.check(futex::wait(word, futex::Flags::empty(), expected, timeout.as_ref()))
+    }
+
+    /// Sleeps for `longest` at most.
+    pub fn pause(&mut self, longest: Duration) -> Result<()> {
+        self.sleep(&AtomicU32::new(0), 0, longest)
+    }
+
+    /// Sleeps until `fd` has `events`. It may return early.
+    pub fn poll(&mut self, fd: BorrowedFd<'_>, events: PollFlags) -> Result<()> {
+        let timeout = self.timespec(Duration::MAX);
+        self.check(poll(&mut [PollFd::new(&fd, events)], timeout.as_ref()).map(drop))
+    }
+
+    fn timespec(&mut self, longest: Duration) -> Option<Timespec> {
+        self.left().unwrap_or_default().min(longest).try_into().ok()
+    }
+
+    fn check(&self, outcome: Result<(), Errno>) -> Result<()> {
+        match outcome {
+            Err(Errno::INTR) if self.interruptible => Err(Error::Interrupted),
+            Ok(()) | Err(Errno::INTR | Errno::AGAIN | Errno::TIMEDOUT) => Ok(()),
+            Err(cause) => Err(Error::os("waiting", cause)),
+        }
+    }
+}
+
+/// Wakes every thread, in any process, that sleeps on `word`.
+pub(crate) fn wake(word: &AtomicU32) {
+    let _ = futex::wake(word, futex::Flags::empty(), i32::MAX.unsigned_abs());
+}
+
+/// Spins for as long as that has been paying off. A spin fails when the peer is slow, or needs this
+/// very core; each failure in a row doubles the number of waits that go straight to sleep.
+pub(crate) struct Spinner {
+    longest: Duration,
+    failures: AtomicU32,
+    skips: AtomicU32,
+}
+
+impl Spinner {
+    const LOOKS_PER_CLOCK_READING: u32 = 128;
+    const MOST_DOUBLINGS: u32 = 9;
+
+    pub fn new(longest: Duration) -> Self {
+        Self { longest, failures: AtomicU32::new(0), skips: AtomicU32::new(0) }
+    }
+
+    /// True if `is_ready` came true.
+    #[inline]
+    pub fn spin(&self, left: Duration, is_ready: impl Fn() -> bool) -> bool {
+        let skips = self.skips.load(Relaxed);
+        if self.longest.is_zero() || skips > 0 {
+            self.skips.store(skips.saturating_sub(1), Relaxed);
+            return false;
+        }
+        let mut since = None;
+        loop {
+            for _ in 0..Self::LOOKS_PER_CLOCK_READING {
+                if is_ready() {
+                    self.failures.store(0, Relaxed);
+                    return true;
+                }
+                spin_loop();
+            }
+            let spun = since.get_or_insert_with(Instant::now).elapsed();
+            if spun >= self.longest {
+                let failures = self.failures.load(Relaxed);
+                self.skips.store((1 << failures) - 1, Relaxed);
+                self.failures.store(Self::MOST_DOUBLINGS.min(failures + 1), Relaxed);
+            }
+            if spun >= self.longest.min(left) {
+                return false;
+            }
+        }
+    }
+}
