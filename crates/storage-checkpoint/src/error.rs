@@ -1,0 +1,40 @@
+use std::io;
+use std::path::PathBuf;
+
+/// The result of a call into this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. Each message is one line that names the file and the cause.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say what each field is")]
+pub enum Error {
+    /// The system could not open or read the file.
+    #[error("cannot read {}: {cause}", path.display())]
+    Read { path: PathBuf, cause: io::Error },
+
+    /// The path holds something else.
+    #[error("{} is not a safetensors file: {reason}", path.display())]
+    NotSafetensors { path: PathBuf, reason: String },
+
+    /// The file ends early.
+    #[error("{} is truncated: it has {size} bytes and needs {needed}", path.display())]
+    Truncated { path: PathBuf, size: u64, needed: u64 },
+
+    /// The header cannot be parsed, or disagrees with itself or the file.
+    #[error("{} is malformed: {reason}", path.display())]
+    Malformed { path: PathBuf, reason: String },
+
+    /// A tensor's dtype is not one that this release knows.
+    #[error("{}: tensor {tensor:?} has the unknown dtype {dtype:?}", path.display())]
+    UnknownDType { path: PathBuf, tensor: String, dtype: String },
+
+    /// The file is over [`MAX_HEADER_BYTES`](crate::MAX_HEADER_BYTES) or
+    /// [`MAX_TENSORS`](crate::MAX_TENSORS).
+    #[error("{} is over the limit of {limit} {what}; split it into shards", path.display())]
+    TooLarge { path: PathBuf, what: &'static str, limit: usize },
+
+    /// The pool or the device failed.
+    #[error("cannot load {}: {cause}", path.display())]
+    Storage { path: PathBuf, cause: storage_core::Error },
+}
