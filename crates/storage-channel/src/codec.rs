@@ -8,6 +8,9 @@ use storage_core::{DType, Error, Result, Storage, Tensor};
 
 use crate::{Kind, Message};
 
+/// Room for the most tensors, each of the highest rank.
+pub(crate) const MAX_HEAD: usize = 8 << 30;
+
 const STRIDED: usize = 1;
 const COPIED: usize = 2;
 const RANK_SHIFT: u32 = 2;

@@ -51,6 +51,20 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether this process lacks something that it may have later, so that nothing is given up.
+    pub(crate) fn is_local_limit(&self) -> bool {
+        use storage_core::Error::{Backend, Budget, DescriptorLimit, LeaseLimit, Os};
+        match self {
+            Self::Storage(Os { cause, .. }) => {
+                cause.kind() == io::ErrorKind::OutOfMemory
+                    || cause.kind() == io::ErrorKind::WouldBlock
+            }
+            Self::Storage(Backend { .. } | Budget { .. }) => true,
+            Self::Storage(DescriptorLimit { .. } | LeaseLimit { .. }) => true,
+            _ => false,
+        }
+    }
+
     pub(crate) fn os(call: &'static str, cause: impl Into<io::Error>) -> Self {
         storage_core::Error::os(call, cause).into()
     }

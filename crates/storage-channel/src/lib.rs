@@ -2,6 +2,7 @@
 //!
 //! A [`Connection`] comes from [`pair`], or from [`listen`] and [`connect`]. Once `send` has
 //! returned, the [`Message`] arrives whole and in order, even if the sender is killed at once.
+//! A [`queue`] does the same for many producers and consumers.
 //!
 //! ```
 //! use storage_channel::Message;
@@ -24,6 +25,7 @@ mod error;
 mod listener;
 mod message;
 mod options;
+mod queue;
 mod report;
 mod ring;
 mod socket;
@@ -34,4 +36,5 @@ pub use error::{Error, Limit, Result};
 pub use listener::{Listener, connect, listen};
 pub use message::{Kind, Message};
 pub use options::Options;
+pub use queue::{QueueReceiver, QueueSender, queue};
 pub use report::{Copied, Receipt, RouteReport};

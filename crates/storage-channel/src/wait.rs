@@ -48,10 +48,11 @@ impl Patience {
         self.sleep(&AtomicU32::new(0), 0, longest)
     }
 
-    /// Sleeps until `fd` has `events`. It may return early.
-    pub fn poll(&mut self, fd: BorrowedFd<'_>, events: PollFlags) -> Result<()> {
+    /// Sleeps until `fd` has `events` or has hung up, and says whether so. It may return early.
+    pub fn poll(&mut self, fd: BorrowedFd<'_>, events: PollFlags) -> Result<bool> {
         let timeout = self.timespec(Duration::MAX);
-        self.check(poll(&mut [PollFd::new(&fd, events)], timeout.as_ref()).map(drop))
+        let ready = poll(&mut [PollFd::new(&fd, events)], timeout.as_ref());
+        self.check(ready.map(drop)).map(|()| ready == Ok(1))
     }
 
     fn timespec(&mut self, longest: Duration) -> Option<Timespec> {

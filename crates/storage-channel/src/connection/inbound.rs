@@ -14,9 +14,6 @@ use super::packet::{self, Packet};
 use crate::ring::{MappedRing, Progress, Sleepers};
 use crate::{Error, Message, Result, codec, socket};
 
-/// The longest head: the most tensors, each of the highest rank, would not fit in memory anyway.
-const MAX_HEAD: usize = 1 << 32;
-
 #[derive(Default)]
 pub(super) struct Inbound {
     pub read: Progress,
@@ -93,7 +90,7 @@ impl Inbound {
         let (head_len, payload_len): (usize, usize) = (reader.get()?, reader.get()?);
         let (intake, loan) = self.find(reader)?;
         reader.finish()?;
-        let is_in_range = head_len <= MAX_HEAD && payload_len <= Message::MAX_PAYLOAD;
+        let is_in_range = head_len <= codec::MAX_HEAD && payload_len <= Message::MAX_PAYLOAD;
         if !is_in_range || head_len + payload_len != loan.size() || !intake.device().is_host() {
             return Err(reader.malformed("its block does not match its lengths"));
         }
@@ -248,8 +245,5 @@ impl Inbound {
 /// A lack of descriptors or memory here may pass. Anything else is the peer's doing, and final.
 #[cold]
 fn give_up_unless_local(end: &End, error: Error) -> Error {
-    match error {
-        Error::Storage(CoreError::DescriptorLimit { .. } | CoreError::Os { .. }) => error,
-        _ => end.fail(error),
-    }
+    if error.is_local_limit() { error } else { end.fail(error) }
 }

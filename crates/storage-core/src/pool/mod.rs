@@ -12,8 +12,9 @@ mod heap;
 mod shelf;
 mod stock;
 
+use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 pub(crate) use heap::Heap;
@@ -22,7 +23,7 @@ pub use stock::PoolStats;
 use stock::Settings;
 
 use crate::backend::{backend, find_route};
-use crate::process::{Backoff, PerProcess};
+use crate::process::{Backoff, PerProcess, lock};
 use crate::{Device, Error, Result, StorageMut};
 
 /// A source of storage that can be lent. Clones share it, across threads too.
@@ -105,6 +106,18 @@ impl Pool {
     /// A new pool of host memory with the default options.
     pub fn host() -> Self {
         Self::builder(Device::CPU).build().expect("the host back end has no way to fail")
+    }
+
+    /// The process's own pool on `device`, made on the first call. Tensors that arrive by a staged
+    /// copy land in it.
+    pub fn shared(device: Device) -> Result<Self> {
+        static POOLS: PerProcess<Mutex<BTreeMap<Device, Pool>>> = PerProcess::new();
+        let pools = POOLS.get_or_init(Mutex::default);
+        if let Some(pool) = lock(pools).get(&device) {
+            return Ok(pool.clone());
+        }
+        let new = Self::builder(device).build()?;
+        Ok(lock(pools).entry(device).or_insert(new).clone())
     }
 
     /// Starts the options for a pool on `device`.

@@ -1,0 +1,190 @@
+//! A queue with any number of producers and consumers.
+//!
+//! A producer cannot know its consumer, so each message is one packet that brings its own leases.
+//! The kernel hands a packet to exactly one consumer, and there is no lock to die holding.
+
+mod parcel;
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use rustix::event::PollFlags;
+use storage_core::process::{Backoff, PerProcess, lock};
+use storage_core::{ImportCache, Pool};
+
+use crate::wait::Patience;
+use crate::{Error, Limit, Message, Options, Receipt, Result, socket};
+use parcel::Parcel;
+
+/// The two ends of a queue with the default [`Options`].
+///
+/// ```
+/// use storage_channel::Message;
+///
+/// let (producer, consumer) = storage_channel::queue()?;
+/// producer.send(&Message::new("job", []))?;
+/// assert_eq!(consumer.recv()?.payload, b"job");
+/// # Ok::<(), storage_channel::Error>(())
+/// ```
+pub fn queue() -> Result<(QueueSender, QueueReceiver)> {
+    Options::new().queue()
+}
+
+impl Options {
+    /// The two ends of a queue. Each works in any number of threads and processes: let it go
+    /// through `fork`, or pass its descriptor.
+    ///
+    /// Its capacity is its socket's buffer, a few hundred small messages. Of these options,
+    /// `strict`, `interruptible` and `pool` apply.
+    pub fn queue(&self) -> Result<(QueueSender, QueueReceiver)> {
+        let (sending, receiving) = socket::pair()?;
+        // The kernel cuts this down to `net.core.wmem_max`.
+        let _ = rustix::net::sockopt::set_socket_send_buffer_size(&sending, 256 << 10);
+        Ok((self.open_queue_sender(sending)?, self.open_queue_receiver(receiving)?))
+    }
+
+    /// The sending end whose descriptor is `fd`.
+    pub fn open_queue_sender(&self, fd: OwnedFd) -> Result<QueueSender> {
+        self.check()?;
+        socket::check(fd.as_fd(), "descriptor")?;
+        Ok(QueueSender { socket: fd, options: self.clone(), pool: PerProcess::new() })
+    }
+
+    /// The receiving end whose descriptor is `fd`.
+    pub fn open_queue_receiver(&self, fd: OwnedFd) -> Result<QueueReceiver> {
+        socket::check(fd.as_fd(), "descriptor")?;
+        let (imports, unopened) = (ImportCache::default(), PerProcess::new());
+        Ok(QueueReceiver { socket: fd, options: self.clone(), imports, unopened })
+    }
+}
+
+/// The producers' end of a [`queue`].
+pub struct QueueSender {
+    socket: OwnedFd,
+    options: Options,
+    pool: PerProcess<Pool>,
+}
+
+impl QueueSender {
+    /// Sends `message`, waiting while the queue is full. Once this has returned, the message
+    /// arrives even if this process is killed. Fails with [`Error::Closed`] if no consumer is left.
+    pub fn send(&self, message: &Message) -> Result<Receipt> {
+        self.send_timeout(message, Duration::MAX)
+    }
+
+    /// Like [`QueueSender::send`], but fails with [`Error::Full`] rather than wait.
+    pub fn try_send(&self, message: &Message) -> Result<Receipt> {
+        self.send_timeout(message, Duration::ZERO)
+    }
+
+    /// Like [`QueueSender::send`], but fails with [`Error::Full`] after `timeout`.
+    pub fn send_timeout(&self, message: &Message, timeout: Duration) -> Result<Receipt> {
+        message.check_size()?;
+        let own_pool = || self.options.pool.clone().unwrap_or_else(Pool::host);
+        let copy_pool = || (!self.options.strict).then(|| self.pool.get_or_init(own_pool));
+        let (mut parcel, receipt) = Parcel::pack(message, copy_pool)?;
+        let mut patience = Patience::new(timeout, self.options.interruptible);
+        let mut pauses = Backoff::default();
+        loop {
+            match parcel.send(self.socket.as_fd()) {
+                Ok(()) => return Ok(receipt),
+                Err(Error::Full(limit)) if patience.left().is_some() => match limit {
+                    Limit::Socket => {
+                        patience.poll(self.socket.as_fd(), PollFlags::OUT).map(drop)?
+                    }
+                    _ => patience.pause(pauses.step())?,
+                },
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}
+
+/// The consumers' end of a [`queue`]. Its descriptor is readable while a message is waiting.
+///
+/// A consumer that is killed inside a receive loses that one message, and disturbs no other.
+pub struct QueueReceiver {
+    socket: OwnedFd,
+    options: Options,
+    imports: ImportCache,
+    /// Taken from the socket, but not opened for want of descriptors or memory.
+    unopened: PerProcess<Mutex<VecDeque<Parcel>>>,
+}
+
+impl QueueReceiver {
+    /// Waits for a message. Fails with [`Error::Closed`] when the queue is empty and no process has
+    /// its sending end.
+    pub fn recv(&self) -> Result<Message> {
+        self.recv_timeout(Duration::MAX)
+    }
+
+    /// Like [`QueueReceiver::recv`], but fails with [`Error::Timeout`] after `timeout`.
+    pub fn recv_timeout(&self, timeout: Duration) -> Result<Message> {
+        let mut patience = Patience::new(timeout, self.options.interruptible);
+        while self.wait(&mut patience)? {
+            if let Some(message) = self.try_recv()? {
+                return Ok(message);
+            }
+        }
+        Err(Error::Timeout)
+    }
+
+    /// The next message, if there is one. After an error about a limit of this process, the next
+    /// call tries the same message again.
+    pub fn try_recv(&self) -> Result<Option<Message>> {
+        let left_over = self.unopened.get().and_then(|parcels| lock(parcels).pop_front());
+        let receive = || Parcel::receive(self.socket.as_fd()).transpose();
+        let Some(mut parcel) = left_over.map(Ok).or_else(receive).transpose()? else {
+            return Ok(None);
+        };
+        let message = parcel.unpack(&self.imports);
+        if message.as_ref().is_err_and(Error::is_local_limit) {
+            lock(self.unopened.get_or_init(Mutex::default)).push_front(parcel);
+        }
+        message.map(Some)
+    }
+
+    /// Waits up to `timeout` for a message or the end, and says whether there is one. Another
+    /// consumer may take it first.
+    pub fn poll(&self, timeout: Duration) -> Result<bool> {
+        self.wait(&mut Patience::new(timeout, self.options.interruptible))
+    }
+
+    fn wait(&self, patience: &mut Patience) -> Result<bool> {
+        let mut is_ready = self.unopened.get().is_some_and(|parcels| !lock(parcels).is_empty());
+        while !is_ready {
+            is_ready = patience.poll(self.socket.as_fd(), PollFlags::IN)?;
+            if patience.left().is_none() {
+                break;
+            }
+        }
+        Ok(is_ready)
+    }
+}
+
+impl AsFd for QueueSender {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl AsFd for QueueReceiver {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl fmt::Debug for QueueSender {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("QueueSender").field(&self.socket).finish()
+    }
+}
+
+impl fmt::Debug for QueueReceiver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("QueueReceiver").field(&self.socket).finish()
+    }
+}
