@@ -1,0 +1,92 @@
+//! Ours, through the public API as a user would write it.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use storage_channel::{Connection, Error, Message, Options};
+use storage_core::{Pool, Tensor};
+
+use super::{Job, Link, Role, Seen};
+use crate::handoff::Wait;
+use crate::worker::PATIENCE;
+
+pub struct Tensorlend {
+    connection: Connection,
+    pool: Pool,
+    tensors: usize,
+    ack: Message,
+    _idle_peers: Vec<Connection>,
+}
+
+impl Link for Tensorlend {
+    fn open(job: &Job) -> Result<Self> {
+        let options = match job.work.wait {
+            Wait::Spin => Options::new().spin(PATIENCE),
+            Wait::Park => Options::new().spin(Duration::ZERO),
+            Wait::Default => Options::new(),
+        };
+        let options = options.strict(true);
+        let (pool, path) = (Pool::host(), job.directory.join("socket"));
+        let (_idle_peers, connection) = match job.role {
+            Role::Producer => (lend_to_idle_peers(job, &pool)?, options.listen(path)?.accept()?),
+            _ => (Vec::new(), options.connect_timeout(path, PATIENCE)?),
+        };
+        let (tensors, ack) = (job.work.tensors, Message::default());
+        Ok(Self { connection, pool, tensors, ack, _idle_peers })
+    }
+
+    #[inline]
+    fn send(&mut self, len: usize, fill: Option<u8>) -> Result<()> {
+        let mut tensors = Vec::with_capacity(self.tensors);
+        for _ in 0..self.tensors {
+            let mut storage = self.pool.allocate(len)?;
+            if let Some(byte) = fill {
+                storage.as_mut_slice()?.fill(byte);
+            }
+            tensors.push(Tensor::from(storage.freeze()));
+        }
+        self.connection.send(&Message::new(Vec::new(), tensors))?;
+        Ok(())
+    }
+
+    #[inline]
+    fn receive(&mut self, mut look: impl FnMut(Seen<'_>)) -> Result<()> {
+        for tensor in &self.connection.recv()?.tensors {
+            look(tensor.storage().as_slice()?.into());
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn ack(&mut self) -> Result<()> {
+        self.connection.send(&self.ack)?;
+        Ok(())
+    }
+
+    #[inline]
+    fn await_ack(&mut self) -> Result<()> {
+        self.connection.recv()?;
+        Ok(())
+    }
+}
+
+/// Lends each idle peer a tensor from the pool that is measured, and waits until it has it.
+fn lend_to_idle_peers(job: &Job, pool: &Pool) -> Result<Vec<Connection>> {
+    let listener = storage_channel::listen(job.directory.join("idle"))?;
+    let lend = |_| {
+        let peer = listener.accept()?;
+        peer.send(&pool.allocate(job.work.bytes)?.freeze().into())?;
+        peer.recv()?;
+        Ok(peer)
+    };
+    (0..job.work.idle_peers).map(lend).collect()
+}
+
+/// An idle peer: takes one tensor, then sleeps in `recv` until the producer exits.
+pub fn idle(job: &Job) -> Result<()> {
+    let connection = Options::new().connect_timeout(job.directory.join("idle"), PATIENCE)?;
+    let _held = job.work.idle_peers_hold.then_some(connection.recv()?);
+    connection.send(&Message::default())?;
+    ensure!(matches!(connection.recv(), Err(Error::Closed)), "expected the end of the stream");
+    Ok(())
+}

@@ -1,0 +1,167 @@
+//! Host memory from one process to another.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `run` | The processes of one run |
+//! | `drive` | The loops, which are the same for every transport |
+//! | `links` | The transports |
+//! | `syscalls` | Counting system calls |
+
+mod drive;
+mod links;
+mod run;
+mod syscalls;
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::report::Target::{self, OursAtMost, SlowdownAtMost, SpeedupAtLeast};
+use crate::suite::{Case, Measure, Reading, Suite, Unit};
+use crate::{Group, worker};
+use links::Transport::{self, Bare, Iceoryx2, IpcChannel, Socket, Tensorlend};
+
+pub const GROUP: Group = Group { name: "handoff", run: cases, work: run::work };
+
+const PAGE: usize = 4096;
+const MICROSECONDS: Unit = Unit::Cost("µs");
+const MESSAGES_PER_SECOND: Unit = Unit::Rate("messages/s");
+const FILLED_SIZES: [(&str, usize); 3] =
+    [("4 KiB", 4 << 10), ("1 MiB", 1 << 20), ("64 MiB", 64 << 20)];
+
+/// How both ends wait.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+enum Wait {
+    Spin,
+    Park,
+    /// As the transport does when it is not told.
+    Default,
+}
+
+/// What every side of a case does.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Work {
+    wait: Wait,
+    /// Of each tensor.
+    bytes: usize,
+    /// In each message.
+    tensors: usize,
+    filled: bool,
+    in_flight: usize,
+    on_one_core: bool,
+    idle_peers: usize,
+    /// Whether each idle peer keeps the tensor that it was lent.
+    idle_peers_hold: bool,
+    counts_syscalls: bool,
+}
+
+const SPINNING: Work = Work {
+    wait: Wait::Spin,
+    bytes: 4 << 10,
+    tensors: 1,
+    filled: false,
+    in_flight: 1,
+    on_one_core: false,
+    idle_peers: 0,
+    idle_peers_hold: false,
+    counts_syscalls: false,
+};
+
+impl Work {
+    fn over(self, transport: Transport) -> impl Measure {
+        move || run::measure(transport, self)
+    }
+
+    fn unit(self) -> Unit {
+        match self {
+            Self { counts_syscalls: true, .. } => syscalls::UNIT,
+            Self { in_flight: 2.., .. } => MESSAGES_PER_SECOND,
+            Self { tensors: 2.., .. } => Unit::Cost("ns/tensor"),
+            _ => MICROSECONDS,
+        }
+    }
+
+    fn case(self, name: &str) -> Case<'static> {
+        let has_two_cores = worker::cores().is_ok_and(|cores| cores.len() > 1);
+        Case::new(name, self.unit(), self.over(Tensorlend))
+            .needs("two cores", has_two_cores || self.on_one_core)
+    }
+
+    fn beside_iceoryx2(self, name: &str, target: Option<Target>) -> Case<'static> {
+        let peer = if self.wait == Wait::Park { "iceoryx2 blocking" } else { "iceoryx2 polling" };
+        self.case(name).peer(peer, target, self.over(Iceoryx2))
+    }
+}
+
+fn cases(suite: &mut Suite) -> Result<()> {
+    let clearly_faster = Some(SpeedupAtLeast(1.3));
+    let parked = Work { wait: Wait::Park, ..SPINNING };
+    let streaming = |work| Work { in_flight: 4, ..work };
+
+    for (name, work, target) in [
+        ("round trip, spinning", SPINNING, clearly_faster),
+        ("round trip, parked", parked, clearly_faster),
+        ("streaming, spinning", streaming(SPINNING), clearly_faster),
+        ("streaming, parked", streaming(parked), None),
+    ] {
+        let case = work.beside_iceoryx2(name, target);
+        suite.run(match work.wait {
+            Wait::Park => case.floor("futex", work.over(Bare)).floor("socket", work.over(Socket)),
+            _ => case.floor("cache line", work.over(Bare)),
+        });
+    }
+    let untuned = Work { wait: Wait::Default, ..SPINNING };
+    suite.run(untuned.beside_iceoryx2("round trip, default options", None));
+
+    for (size, bytes) in FILLED_SIZES {
+        let filled = |work| Work { bytes, filled: true, ..work };
+        let name = |start| format!("filled {size} {start}");
+        let case = filled(SPINNING).beside_iceoryx2(&name("round trip, spinning"), None);
+        let case = case.floor("memset", move || Ok(in_one_process(bytes, |to, _| to.fill(1))));
+        suite.run(case.floor("memcpy", move || Ok(in_one_process(bytes, <[u8]>::copy_from_slice))));
+        for (start, work) in
+            [("round trip, parked", parked), ("streaming, parked", streaming(parked))]
+        {
+            let case = filled(work).beside_iceoryx2(&name(start), None);
+            suite.run(case.peer("ipc-channel", None, filled(work).over(IpcChannel)));
+        }
+    }
+
+    for (name, idle_peers_hold) in [("256 idle peers", false), ("256 idle peers, holding", true)] {
+        let case = Work { idle_peers: 256, idle_peers_hold, ..SPINNING }.case(name);
+        let target = Some(SlowdownAtMost(1.5));
+        suite.run(case.peer("tensorlend, no idle peers", target, SPINNING.over(Tensorlend)));
+    }
+
+    let case = Work { bytes: 1 << 30, ..SPINNING }.case("1 GiB round trip");
+    suite.run(case.peer("tensorlend, 4 KiB", Some(SlowdownAtMost(1.2)), SPINNING.over(Tensorlend)));
+
+    let counted = Work { counts_syscalls: true, ..SPINNING };
+    let case = counted.beside_iceoryx2("system calls, spinning", Some(OursAtMost(0.0)));
+    suite.run(case.needs("strace", syscalls::can_count()));
+
+    let crowded = Work { on_one_core: true, ..untuned };
+    for (name, work) in
+        [("round trip, one core", crowded), ("streaming, one core", streaming(crowded))]
+    {
+        suite.run(work.case(name).peer("socket", Some(SlowdownAtMost(2.0)), work.over(Socket)));
+    }
+
+    suite.run(Work { tensors: 1000, ..SPINNING }.beside_iceoryx2("message of 1,000 tensors", None));
+    Ok(())
+}
+
+/// Microseconds for one `write` between warm, page-aligned buffers.
+fn in_one_process(bytes: usize, write: fn(&mut [u8], &[u8])) -> Reading {
+    let mut memory = vec![1u8; 2 * bytes + PAGE];
+    let start = memory.as_ptr().align_offset(PAGE);
+    let (to, from) = memory[start..][..2 * bytes].split_at_mut(bytes);
+    let writes = ((64 << 20) / bytes).max(3);
+    let started = Instant::now();
+    for _ in 0..writes {
+        write(black_box(&mut *to), black_box(from));
+    }
+    (started.elapsed().as_secs_f64() * 1e6 / writes as f64).into()
+}

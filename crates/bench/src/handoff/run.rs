@@ -1,0 +1,88 @@
+//! One run: a fresh producer and a fresh consumer, which meet in a directory.
+
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::links::{self, Role, Transport};
+use super::{GROUP, Work, drive, syscalls};
+use crate::suite::Reading;
+use crate::worker::{self, Crew};
+
+/// What one process of a run is to do.
+#[derive(Serialize, Deserialize)]
+pub struct Job {
+    pub transport: Transport,
+    pub role: Role,
+    pub work: Work,
+    pub directory: PathBuf,
+}
+
+pub fn measure(transport: Transport, work: Work) -> Result<Reading> {
+    let directory = Scratch::new()?;
+    let job = |role| Job { transport, role, work, directory: directory.path().into() };
+    let cores = worker::cores()?;
+    let placed =
+        [(Role::Producer, cores[0]), (Role::Consumer, cores[usize::from(!work.on_one_core)])];
+    let traces = ["producer.trace", "consumer.trace"].map(|name| directory.path().join(name));
+
+    let mut crew = Crew::default();
+    for ((role, core), trace) in placed.into_iter().zip(&traces) {
+        match work.counts_syscalls {
+            true => crew.start_with(syscalls::tracer(trace)?, &GROUP, Some(core), job(role))?,
+            false => crew.start(&GROUP, Some(core), job(role))?,
+        }
+    }
+    for _ in 0..work.idle_peers {
+        crew.start(&GROUP, None, job(Role::Idle))?;
+    }
+    let reading = crew.finish()?;
+    if work.counts_syscalls {
+        let calls: usize = traces.iter().map(|trace| syscalls::count(trace)).sum::<Result<_>>()?;
+        return Ok((calls as f64).into());
+    }
+    Ok(reading)
+}
+
+pub fn work(job: Value) -> Result<Value> {
+    let job: Job = serde_json::from_value(job)?;
+    let reading = match job.transport {
+        Transport::Tensorlend if job.role == Role::Idle => links::idle(&job).map(|()| None),
+        Transport::Tensorlend => drive::drive::<links::Tensorlend>(&job),
+        Transport::Iceoryx2 => drive::drive::<links::Iceoryx2>(&job),
+        Transport::IpcChannel => drive::drive::<links::IpcChannel>(&job),
+        Transport::Socket => drive::drive::<links::Socket>(&job),
+        Transport::Bare => drive::drive::<links::Bare>(&job),
+    };
+    Ok(serde_json::to_value(reading?)?)
+}
+
+/// A run's directory. iceoryx2 leaves files beside it that start with its name; they go too.
+struct Scratch(TempDir);
+
+impl Scratch {
+    const PARENT: &str = "/dev/shm";
+
+    fn new() -> Result<Self> {
+        Ok(Self(TempDir::with_prefix_in("bench", Self::PARENT)?))
+    }
+
+    fn path(&self) -> &Path {
+        self.0.path()
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        for entry in fs::read_dir(Self::PARENT).into_iter().flatten().flatten() {
+            if entry.path().as_os_str().as_bytes().starts_with(self.path().as_os_str().as_bytes()) {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+    }
+}
