@@ -23,7 +23,8 @@ pub(crate) fn write_start(message: &Message, bytes: &mut Vec<u8>) {
 
 #[inline]
 pub(crate) fn write_view(tensor: &Tensor, was_copied: bool, bytes: &mut Vec<u8>) {
-    let strided = if has_default_layout(tensor) { 0 } else { STRIDED };
+    // A copy is always contiguous.
+    let strided = if was_copied || has_default_layout(tensor) { 0 } else { STRIDED };
     let copied = if was_copied { COPIED } else { 0 };
     bytes.put(tensor.dtype().code().into());
     bytes.put_size(tensor.shape().len() << RANK_SHIFT | copied | strided);

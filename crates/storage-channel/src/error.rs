@@ -29,6 +29,10 @@ pub enum Error {
     #[error("the message has {size} {what} and the limit is {limit}; split it or raise the limit")]
     TooLarge { what: &'static str, size: usize, limit: usize },
 
+    /// The message is lost, because its tensors were never filled. The connection goes on.
+    #[error("the sender exited before its device work on the message had finished")]
+    Unfinished,
+
     /// Another process used this end first.
     #[error("this end of the connection belongs to another process, which used it first")]
     NotOwner,
@@ -84,6 +88,8 @@ pub enum Limit {
     DescriptorsInFlight,
     /// The peer has yet to agree on a route for a device.
     Handshake,
+    /// The host memory for a staged copy, which the peer has yet to empty.
+    Staging,
 }
 
 impl fmt::Display for Limit {
@@ -96,6 +102,9 @@ impl fmt::Display for Limit {
                 f,
                 "the peer would hold over {limit} bytes; drop tensors there or raise the byte \
                  capacity"
+            ),
+            Self::Staging => f.write_str(
+                "the peer is not taking a staged copy; is it stopped, or its device full?",
             ),
             Self::Socket => f.write_str("the socket's buffer is full; receive at the other end"),
             Self::DescriptorsInFlight => f.write_str(

@@ -31,7 +31,7 @@ mod ring;
 mod socket;
 mod wait;
 
-pub use connection::{Connection, Receiver, Sender, pair};
+pub use connection::{Connection, Receiver, STAGED_ROUTE, Sender, pair};
 pub use error::{Error, Limit, Result};
 pub use listener::{Listener, connect, listen};
 pub use message::{Kind, Message};

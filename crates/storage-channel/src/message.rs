@@ -1,3 +1,6 @@
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
 use storage_core::{Storage, Tensor};
 
 use crate::{Error, Result};
@@ -23,6 +26,8 @@ pub struct Message {
     pub payload: Vec<u8>,
     /// At most [`Message::MAX_TENSORS`], on any mix of devices.
     pub tensors: Vec<Tensor>,
+    /// Open files that go with the message, as with `SCM_RIGHTS`. Only a queue carries them.
+    pub descriptors: Vec<Arc<OwnedFd>>,
     /// In a received message, the positions of the tensors that the sender had to copy.
     pub copied: Vec<usize>,
 }

@@ -1,8 +1,10 @@
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use storage_core::Pool;
+use storage_core::backend::{Backend, backends};
+use storage_core::{Device, Pool};
 
-use crate::Result;
+use crate::{Result, STAGED_ROUTE};
 
 /// Settings for one end of a connection. They govern what that end sends, and how it waits.
 ///
@@ -19,6 +21,9 @@ pub struct Options {
     pub(crate) strict: bool,
     pub(crate) interruptible: bool,
     pub(crate) pool: Option<Pool>,
+    pub(crate) device_map: BTreeMap<Device, String>,
+    pub(crate) route: Option<String>,
+    pub(crate) device_events: bool,
     allowed_users: Vec<u32>,
     allows_any_user: bool,
 }
@@ -36,6 +41,9 @@ impl Options {
             strict: false,
             interruptible: false,
             pool: None,
+            device_map: BTreeMap::new(),
+            route: None,
+            device_events: false,
             allowed_users: Vec::new(),
             allows_any_user: false,
         }
@@ -80,6 +88,29 @@ impl Options {
         self
     }
 
+    /// Has storage on `here` arrive on the peer's device called `there`, such as `"npu:1"` or
+    /// `"cpu"`, and the peer's storage on `there` arrive on `here`. Without a map, storage arrives
+    /// on the same physical device. Reaching another takes a reported copy.
+    pub fn map_device(mut self, here: Device, there: impl Into<String>) -> Self {
+        self.device_map.insert(here, there.into());
+        self
+    }
+
+    /// Sends device storage by the named route or, failing that, by
+    /// [`STAGED_ROUTE`](crate::STAGED_ROUTE), which can be named too. The host is not affected.
+    pub fn route(mut self, name: impl Into<String>) -> Self {
+        self.route = Some(name.into());
+        self
+    }
+
+    /// Orders the peer's streams by cross-process events where the route has them, so that `send`
+    /// need not wait for the device. The price: if this process dies with the work still queued, a
+    /// message that the peer has already received has no defined contents.
+    pub fn device_events(mut self, enabled: bool) -> Self {
+        self.device_events = enabled;
+        self
+    }
+
     /// Admits peers of user `uid` beside this process's own.
     pub fn allow_user(mut self, uid: u32) -> Self {
         self.allowed_users.push(uid);
@@ -106,6 +137,22 @@ impl Options {
         if !(1..=Self::MAX_CAPACITY).contains(&self.capacity) {
             let range = format!("from 1 to {}", Self::MAX_CAPACITY);
             return invalid("capacity", format!("{} is not {range}", self.capacity));
+        }
+        let mut targets = BTreeSet::new();
+        for there in self.device_map.values() {
+            if there.is_empty() || there.len() > 64 || self.device_map.len() > 64 {
+                return invalid("device map", "it takes 64 names of 1 to 64 bytes at most".into());
+            }
+            if !targets.insert(there) {
+                let reason = format!("two devices go to {there}, so replies have no inverse");
+                return invalid("device map", reason);
+            }
+        }
+        let is_known = |name: &str| {
+            name == STAGED_ROUTE || backends().flat_map(Backend::routes).any(|it| it.name() == name)
+        };
+        if let Some(name) = self.route.as_deref().filter(|name| !is_known(name)) {
+            return invalid("route", format!("no registered back end has one called {name:?}"));
         }
         match self.pool.as_ref().map(Pool::device) {
             Some(device) if !device.is_host() => {

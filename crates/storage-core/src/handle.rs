@@ -1,6 +1,7 @@
 //! Storages as plain bytes and descriptors, for any transport.
 
 use std::collections::BTreeMap;
+use std::ops::Deref;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
@@ -30,6 +31,23 @@ impl Handle {
     /// Exports `storages`, after the work on their streams. For host memory this takes two
     /// descriptors per segment, however many storages there are.
     pub fn export<'a>(storages: impl IntoIterator<Item = &'a Storage>) -> Result<Self> {
+        Self::export_with(storages, export_by_best_route)
+    }
+
+    /// Like [`Handle::export`], by one route and for a process whose facts for it are `importer`.
+    pub fn export_by<'a>(
+        storages: impl IntoIterator<Item = &'a Storage>,
+        route: &dyn Route,
+        importer: &[u8],
+    ) -> Result<Self> {
+        let export = |segment: &Segment| Ticket::export(segment, route, Some(importer));
+        Self::export_with(storages, |segment| Ok((route, export(segment)?)))
+    }
+
+    fn export_with<'a, 'r, R: Deref<Target = dyn Route + 'r>>(
+        storages: impl IntoIterator<Item = &'a Storage>,
+        export: impl Fn(&Segment) -> Result<(R, Exported)>,
+    ) -> Result<Self> {
         let storages: Vec<_> = storages.into_iter().collect();
         storages.iter().try_for_each(|storage| storage.synchronize())?;
         let (mut tickets, mut loans, mut descriptors) = (Vec::new(), Vec::new(), Vec::new());
@@ -39,7 +57,7 @@ impl Handle {
             let (segment, slot) = held_in(storage)?;
             let ledger = &segment.ledger;
             if !columns.contains_key(&ledger.id) {
-                let (route, exported) = export_by_best_route(segment)?;
+                let (route, exported) = export(segment)?;
                 let claim = ledger.claim(ledger.fd()?, None, Phase::Offered)?;
                 let map = ledger.map_column(claim.fd.as_fd(), claim.column)?;
                 columns.insert(ledger.id, (columns.len(), claim.column, map));

@@ -228,8 +228,8 @@ impl Storage {
     }
 
     /// The streams that [`Storage::record_stream`] has noted.
-    pub fn streams(&self) -> Vec<Stream> {
-        self.block.streams().into_vec()
+    pub fn streams(&self) -> Result<Vec<Stream>> {
+        Ok(self.block()?.streams().into_vec())
     }
 
     /// The bytes of frozen host storage. This trusts the peers not to write them.

@@ -13,10 +13,12 @@ use rustix::net::{SendFlags, Shutdown};
 use storage_core::process::{Backoff, ForkHook, Generation, LocalFd, Registration};
 use storage_core::process::{lock, on_fork, schedule, try_lock};
 
+use super::devices::routing::Routing;
+use super::devices::signals::Signals;
+use super::devices::staging::Stager;
 use super::inbound::Inbound;
 use super::outbound::Outbound;
 use super::packet::Packet;
-use super::routing::Routing;
 use super::watcher::{Watched, Watcher};
 use crate::ring::{Bed, MappedRing, Sleepers};
 use crate::wait::{Patience, wake};
@@ -36,7 +38,7 @@ pub(super) struct Bell {
     pub rung: OwnedFd,
 }
 
-pub(super) struct End {
+pub(crate) struct End {
     pub options: Options,
     pub socket: LocalFd,
     generation: Generation,
@@ -46,6 +48,8 @@ pub(super) struct End {
     pub outbound: CachePadded<Mutex<Outbound>>,
     pub inbound: CachePadded<Mutex<Inbound>>,
     pub routing: Routing,
+    pub stager: Stager,
+    pub signals: Signals,
     /// Control packets that the socket has had no room for.
     outbox: Mutex<VecDeque<(Vec<u8>, Vec<OwnedFd>)>>,
     /// A futex that counts what the socket brings.
@@ -66,7 +70,8 @@ impl End {
     pub fn start(options: &Options, socket: impl FnOnce() -> Result<LocalFd>) -> Result<Arc<Self>> {
         let watcher = Watcher::get()?;
         let (out_ring, ring_fd) = MappedRing::create(options.capacity)?;
-        let hello = Packet::Hello { cells: out_ring.get().cell_count() };
+        let device_map = &Routing::write_map(options);
+        let hello = Packet::Hello { cells: out_ring.get().cell_count(), device_map };
         let socket = socket()?;
         let end = Arc::new_cyclic(|this: &Weak<Self>| Self {
             options: options.clone(),
@@ -77,6 +82,8 @@ impl End {
             outbound: CachePadded::default(),
             inbound: CachePadded::default(),
             routing: Routing::default(),
+            stager: Stager::default(),
+            signals: Signals::default(),
             outbox: Mutex::default(),
             events: AtomicU32::new(0),
             bell: OnceLock::new(),
@@ -266,7 +273,11 @@ impl Watched for End {
 impl ForkHook for End {
     fn in_child(&self) {
         // Cached segments would otherwise stay mapped for as long as the child lives.
-        drop(try_lock(&self.inbound).map(|mut inbound| mem::take(&mut *inbound)));
+        if let Some(mut inbound) = try_lock(&self.inbound) {
+            inbound.disown();
+        }
+        self.routing.disown();
+        self.signals.disown();
         drop(try_lock(&self.outbound).map(|mut outbound| mem::take(&mut *outbound)));
     }
 }

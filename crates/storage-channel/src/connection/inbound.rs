@@ -1,25 +1,30 @@
 //! One attempt to receive: control packets from the socket, then a record from the ring.
 
-use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
 
 use storage_core::process::delay_fork;
-use storage_core::transport::{Intake, Loan, Reader};
-use storage_core::{Error as CoreError, Storage};
+use storage_core::transport::{Intake, Reader};
+use storage_core::{Device, Error as CoreError, Handle, Stream};
 
+use super::devices::signals::PeerEvents;
+use super::devices::staging::Chunk;
+use super::devices::worker::{Job, Worker};
 use super::end::{End, ring, wake_threads};
+use super::outbound::{FLAG_BITS, HAS_DEVICE_PART};
 use super::packet::{self, Packet};
+use super::sources::Sources;
 use crate::ring::{MappedRing, Progress, Sleepers};
-use crate::{Error, Message, Result, codec, socket};
+use crate::{Error, Message, Result, socket};
 
 #[derive(Default)]
 pub(super) struct Inbound {
     pub read: Progress,
-    /// By the sender's number for the segment.
-    intakes: BTreeMap<u64, Intake>,
-    segments_seen: u64,
+    sources: Sources,
+    events: PeerEvents,
+    /// Of the kinds that records depend on.
+    packets_seen: u64,
     /// Segments to forget, each after so many records.
     forgets: Vec<(u64, u32)>,
     record: Vec<u8>,
@@ -29,7 +34,11 @@ impl Inbound {
     /// The next message, if it has arrived. After a local error, such as the descriptor limit, the
     /// message is still there.
     #[inline]
-    pub fn try_recv(&mut self, end: &Arc<End>) -> Result<Option<Message>> {
+    pub fn try_recv(
+        &mut self,
+        end: &Arc<End>,
+        streams: &[(Device, Stream)],
+    ) -> Result<Option<Message>> {
         // Before looking at the ring: all that was sent before the end is then in view.
         let is_over = end.is_input_over();
         if is_over && (end.has_fault() || end.receiver_closed.load(Acquire)) {
@@ -39,8 +48,8 @@ impl Inbound {
             self.pump(end)?;
         }
         let message = match end.in_ring.get() {
-            Some(ring) => self.take_record(end, ring)?,
-            None => None,
+            Some(ring) => self.take_record(end, ring, streams),
+            None => Ok(None),
         };
         if is_over || !self.forgets.is_empty() {
             self.drop_unneeded(end);
@@ -48,11 +57,16 @@ impl Inbound {
         if end.bell.get().is_some() {
             self.update_bell(end);
         }
-        if is_over && message.is_none() { Err(end.last_error()) } else { Ok(message) }
+        if is_over && matches!(message, Ok(None)) { Err(end.last_error()) } else { message }
     }
 
     #[inline]
-    fn take_record(&mut self, end: &Arc<End>, ring: &MappedRing) -> Result<Option<Message>> {
+    fn take_record(
+        &mut self,
+        end: &Arc<End>,
+        ring: &MappedRing,
+        streams: &[(Device, Stream)],
+    ) -> Result<Option<Message>> {
         let ring = ring.get();
         match ring.peek(self.read, &mut self.record) {
             Ok(true) => {}
@@ -62,60 +76,30 @@ impl Inbound {
                 return Err(end.fail(CoreError::malformed("ring", reason).into()));
             }
         }
-        let mut start = Reader::new(&self.record, "message");
-        if start.get::<u64>().is_ok_and(|start| start >> 1 > self.segments_seen) {
-            self.pump(end)?;
+        let start: u64 = Reader::new(&self.record, "message").get().unwrap_or(0);
+        if start >> FLAG_BITS > self.packets_seen {
+            self.pump_up_to(end, start >> FLAG_BITS)?;
         }
-        let message = self.decode().map_err(|error| give_up_unless_local(end, error.into()))?;
+        if let Some(worker) = self.sources.worker.as_ref().filter(|_| start & HAS_DEVICE_PART != 0)
+        {
+            worker.catch_up(start >> FLAG_BITS)?;
+        }
+        let mut signals = Vec::new();
+        let decoded = self.sources.decode(&self.record, &mut signals);
+        let message = decoded.map_err(|error| give_up_unless_local(end, error.into()))?;
         self.read = ring.consume(self.read, self.record.len());
         wake_threads(ring.writer_bed());
+        if !signals.is_empty() || !streams.is_empty() {
+            self.events.order(end, &message, &signals, streams)?;
+        }
         Ok(Some(message))
     }
 
-    #[inline]
-    fn decode(&self) -> Result<Message, CoreError> {
-        let mut reader = Reader::new(&self.record, "message");
-        let is_spilled = reader.get::<u64>()? & 1 != 0;
-        if is_spilled {
-            return self.decode_spilled(&mut reader);
-        }
-        let mut message = codec::read_head(&mut reader, |reader| self.accept(reader))?;
-        message.payload = reader.rest().to_vec();
-        Ok(message)
-    }
-
-    /// The head and payload are in a block, and are copied out before they are looked at.
+    /// A packet beyond those that are needed must not hold a message up.
     #[cold]
-    fn decode_spilled(&self, reader: &mut Reader<'_>) -> Result<Message, CoreError> {
-        let (head_len, payload_len): (usize, usize) = (reader.get()?, reader.get()?);
-        let (intake, loan) = self.find(reader)?;
-        reader.finish()?;
-        let is_in_range = head_len <= codec::MAX_HEAD && payload_len <= Message::MAX_PAYLOAD;
-        if !is_in_range || head_len + payload_len != loan.size() || !intake.device().is_host() {
-            return Err(reader.malformed("its block does not match its lengths"));
-        }
-        let (mut head, mut payload) = (codec::buffer(head_len)?, codec::buffer(payload_len)?);
-        let block = intake.accept(loan)?;
-        block.read(0, &mut head)?;
-        block.read(head_len, &mut payload)?;
-        let mut reader = Reader::new(&head, "message");
-        let mut message = codec::read_head(&mut reader, |reader| self.accept(reader))?;
-        reader.finish()?;
-        message.payload = payload;
-        Ok(message)
-    }
-
-    #[inline]
-    fn find(&self, reader: &mut Reader<'_>) -> Result<(&Intake, Loan), CoreError> {
-        let intake = self.intakes.get(&reader.get()?);
-        let intake = intake.ok_or_else(|| reader.malformed("it names an unknown segment"))?;
-        Ok((intake, Loan::read(reader)?))
-    }
-
-    #[inline]
-    fn accept(&self, reader: &mut Reader<'_>) -> Result<Storage, CoreError> {
-        let (intake, loan) = self.find(reader)?;
-        intake.accept(loan)
+    fn pump_up_to(&mut self, end: &Arc<End>, packets: u64) -> Result<()> {
+        self.pump(end)
+            .or_else(|error| if self.packets_seen < packets { Err(error) } else { Ok(()) })
     }
 
     /// Handles every packet in the socket. One that fails for a local reason stays there.
@@ -147,7 +131,8 @@ impl Inbound {
             Err(all) => Err(CoreError::malformed("packet", format!("{} descriptors", all.len()))),
         };
         match Packet::read(bytes, end.in_ring.get().is_none())? {
-            Some(Packet::Hello { cells }) => {
+            Some(Packet::Hello { cells, device_map }) => {
+                end.routing.read_peer_map(device_map)?;
                 let ring = MappedRing::open(only(descriptors)?.as_fd(), cells)?;
                 end.in_ring.get_or_init(|| ring);
                 self.update_bell(end);
@@ -155,28 +140,47 @@ impl Inbound {
                 end.wake_local();
             }
             Some(Packet::Refused { user }) => return Err(Error::Refused { user, by: "listener" }),
+            Some(Packet::Segment { .. } | Packet::Event { .. } | Packet::Chunk { .. })
+                if end.receiver_closed.load(Acquire) => {}
             Some(Packet::Segment { ticket }) => {
-                if !end.receiver_closed.load(Acquire) {
-                    self.intakes.insert(self.segments_seen, Intake::open(ticket, &descriptors)?);
-                }
-                self.segments_seen += 1;
+                self.sources.intakes.insert(self.packets_seen, Intake::open(ticket, &descriptors)?);
+                self.packets_seen += 1;
             }
+            Some(Packet::Event { event }) => {
+                self.events.import(self.packets_seen, event, descriptors)?;
+                self.packets_seen += 1;
+            }
+            Some(Packet::Chunk { chunk }) => {
+                self.submit(end, Job::Upload(Chunk::read(self.packets_seen, chunk, descriptors)?))?;
+                self.packets_seen += 1;
+            }
+            Some(Packet::Abort { transfer }) => self.submit(end, Job::Abort { transfer })?,
             Some(Packet::Forget { segment, after }) => self.forgets.push((segment, after)),
             Some(Packet::Bell) => drop(end.peer_bell.set(only(descriptors)?)),
             Some(Packet::Propose { id, proposal }) => {
-                let end = end.clone();
-                let reply =
-                    move |answer: &[u8]| end.post(&Packet::Answer { id, answer }, Vec::new());
-                super::routing::answer(proposal, reply)?;
+                self.submit(end, Job::Answer { id, proposal: proposal.to_vec() })?;
             }
-            Some(Packet::Answer { id, answer }) => {
-                end.routing.settle(id, answer)?;
-                end.wake_local();
+            Some(Packet::Probe { id, handle }) => {
+                let handle = Handle::from_parts(handle.to_vec(), descriptors);
+                self.submit(end, Job::Probe { id, handle })?;
             }
+            Some(Packet::Answer { id, answer }) => end.routing.deliver(id, answer),
             Some(Packet::Nudge) => self.ring_if_ready(end),
             None => {}
         }
         Ok(())
+    }
+
+    fn submit(&mut self, end: &Arc<End>, job: Job) -> Result<()> {
+        let worker = self.sources.worker.take().map_or_else(|| Worker::start(end), Ok)?;
+        self.sources.worker.insert(worker).submit(job);
+        Ok(())
+    }
+
+    /// In a forked child: unmaps the segments, and leaves alone what belongs to threads and drivers.
+    pub fn disown(&mut self) {
+        std::mem::forget((self.sources.worker.take(), std::mem::take(&mut self.events)));
+        *self = Self::default();
     }
 
     fn has_record(&self, end: &End) -> bool {
@@ -195,11 +199,12 @@ impl Inbound {
         let is_due =
             |&mut (_, after): &mut (u64, u32)| records.wrapping_sub(after).cast_signed() >= 0;
         for (segment, _) in self.forgets.extract_if(.., is_due) {
-            self.intakes.remove(&segment);
+            self.sources.intakes.remove(&segment);
         }
         let is_unwanted = end.has_fault() || end.receiver_closed.load(Acquire);
         if is_unwanted || (end.is_input_over() && !self.has_record(end)) {
-            self.intakes.clear();
+            self.sources = Sources::default();
+            self.events = PeerEvents::default();
             self.forgets.clear();
         }
     }

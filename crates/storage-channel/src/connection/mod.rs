@@ -5,31 +5,39 @@
 //! | `end` | What the halves and the background threads share |
 //! | `sender`, `receiver` | The public halves, and their waiting |
 //! | `outbound`, `inbound` | One attempt to send or receive |
+//! | `unused` | An end of a pair before its first use |
 //! | `packet` | Control packets |
-//! | `routing` | Agreeing on a route per device |
+//! | `substitutes`, `sources` | Copies in place of loans; where a record's storages come from |
+//! | `devices` | Routes, staged copies and stream order |
 //! | `watcher` | The thread that serves the sockets of idle ends |
 
+mod devices;
 mod end;
 mod inbound;
 mod outbound;
 mod packet;
 mod receiver;
-mod routing;
 mod sender;
+mod sources;
+mod substitutes;
+mod unused;
 mod watcher;
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Mutex;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use once_cell::sync::OnceCell;
-use storage_core::process::{LocalFd, delay_fork, lock};
+use storage_core::process::{LocalFd, delay_fork};
+use storage_core::{Device, Stream};
 
+pub use devices::STAGED_ROUTE;
 use end::End;
 pub(crate) use packet::refuse;
 pub use receiver::Receiver;
 pub use sender::Sender;
+use unused::Unused;
 
 use crate::{Error, Message, Options, Receipt, Result, RouteReport, envelope, socket};
 
@@ -43,63 +51,66 @@ pub fn pair() -> Result<(Connection, Connection)> {
 /// An end belongs to one process. An end of a [`pair`] belongs to the first process that uses it,
 /// so it can go through `fork` or [`Connection::unused_fd`] until then. In any other process it
 /// gives [`Error::NotOwner`], and dropping it there changes nothing.
+///
+/// The first send from a device needs an answer from the other end. It waits until that end has
+/// been used; if it has never left this process, the send counts as its first use.
 pub struct Connection {
     /// Set only under `delay_fork`.
-    halves: OnceCell<(Sender, Receiver)>,
-    /// Until the first use. Locked only under `delay_fork`.
-    envelope: Mutex<Option<OwnedFd>>,
-    options: Options,
+    halves: OnceCell<Halves>,
+    /// For an end of a pair.
+    unused: Option<Arc<Unused>>,
 }
+
+type Halves = (Sender, Receiver);
 
 impl Options {
     /// Two connected ends. While a process has a copy of an unused end, the other end cannot see
     /// it closed, so drop the ends that you have passed on.
     pub fn pair(&self) -> Result<(Connection, Connection)> {
+        self.check()?;
         let _delay = delay_fork();
         let (one, other) = socket::pair()?;
-        Ok((self.open_fd(envelope::seal(one)?)?, self.open_fd(envelope::seal(other)?)?))
+        let one = Unused::new(envelope::seal(one)?, self);
+        let other = Unused::new(envelope::seal(other)?, self);
+        Unused::introduce(&one, &other);
+        Ok((Connection::unused(one), Connection::unused(other)))
     }
 
     /// The end of a pair that [`Connection::unused_fd`] gave, perhaps in another process.
     pub fn open_fd(&self, fd: OwnedFd) -> Result<Connection> {
         self.check()?;
         socket::check(fd.as_fd(), "descriptor")?;
-        let envelope = Mutex::new(Some(fd));
-        Ok(Connection { halves: OnceCell::new(), envelope, options: self.clone() })
+        Ok(Connection::unused(Unused::new(fd, self)))
     }
 }
 
 impl Connection {
     pub(crate) fn over(socket: LocalFd, options: &Options) -> Result<Self> {
-        let halves = OnceCell::with_value(start(options, || Ok(socket))?);
-        Ok(Self { halves, envelope: Mutex::new(None), options: options.clone() })
+        let halves = start(options, Weak::new(), || Ok(socket))?;
+        Ok(Self { halves: OnceCell::with_value(halves), unused: None })
+    }
+
+    fn unused(end: Arc<Unused>) -> Self {
+        Self { halves: OnceCell::new(), unused: Some(end) }
     }
 
     #[inline]
-    fn halves(&self) -> Result<&(Sender, Receiver)> {
+    fn halves(&self) -> Result<&Halves> {
         self.halves.get().map_or_else(|| self.claim(), Ok)
     }
 
     #[cold]
-    fn claim(&self) -> Result<&(Sender, Receiver)> {
+    fn claim(&self) -> Result<&Halves> {
         let _delay = delay_fork();
-        let mut envelope = lock(&self.envelope);
-        let halves = self.halves.get_or_try_init(|| {
-            let envelope = envelope.as_ref().ok_or(Error::NotOwner)?;
-            start(&self.options, || envelope::open(envelope.as_fd()).map(LocalFd::new))
-        })?;
-        *envelope = None;
-        Ok(halves)
+        self.halves.get_or_try_init(|| self.unused.as_ref().ok_or(Error::NotOwner)?.claim())
     }
 
     /// A descriptor that stands for this end of a pair, to pass to another process, which calls
     /// [`Options::open_fd`]. It is close-on-exec. An end that has been used has none.
     pub fn unused_fd(&self) -> Result<OwnedFd> {
-        let _delay = delay_fork();
-        let envelope = lock(&self.envelope);
         let reason = "only an end of a pair that has not been used yet can be passed on";
-        let fd = envelope.as_ref().ok_or_else(|| storage_core::Error::invalid("end", reason))?;
-        fd.try_clone().map_err(|cause| Error::os("dup", cause))
+        let fd = self.unused.as_ref().and_then(|unused| unused.expose());
+        fd.ok_or_else(|| storage_core::Error::invalid("end", reason))?
     }
 
     /// The halves, which can be dropped apart: the peer sees the end of the stream when the
@@ -141,6 +152,11 @@ impl Connection {
         self.halves()?.1.recv_timeout(timeout)
     }
 
+    /// See [`Receiver::recv_on`].
+    pub fn recv_on(&self, streams: &[(Device, Stream)], timeout: Duration) -> Result<Message> {
+        self.halves()?.1.recv_on(streams, timeout)
+    }
+
     /// See [`Receiver::try_recv`].
     pub fn try_recv(&self) -> Result<Option<Message>> {
         self.halves()?.1.try_recv()
@@ -169,8 +185,9 @@ impl Connection {
     /// Closes both ways, as dropping does, and wakes the threads that are blocked on this end.
     /// What was sent still arrives.
     pub fn close(&self) {
-        let _delay = delay_fork();
-        *lock(&self.envelope) = None;
+        if let Some(unused) = &self.unused {
+            unused.close();
+        }
         if let Some((sender, receiver)) = self.halves.get() {
             sender.close();
             receiver.close();
@@ -180,10 +197,11 @@ impl Connection {
 
 fn start(
     options: &Options,
+    sibling: Weak<Unused>,
     socket: impl FnOnce() -> Result<LocalFd>,
-) -> Result<(Sender, Receiver)> {
+) -> Result<Halves> {
     let end = End::start(options, socket)?;
-    Ok((Sender::new(end.clone()), Receiver::new(end)))
+    Ok((Sender::new(end.clone(), sibling), Receiver::new(end)))
 }
 
 impl fmt::Debug for Connection {

@@ -2,33 +2,43 @@
 
 use std::collections::BTreeMap;
 use std::mem;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use storage_core::process::delay_fork;
 use storage_core::transport::{Grant, Loan, SegmentId, Writer};
-use storage_core::{Error as CoreError, Pool, Storage, Tensor};
+use storage_core::{Device, Error as CoreError, Pool, Sharing, Storage};
 
+use super::devices::routing::Routing;
+use super::devices::signals::Signal;
 use super::end::End;
 use super::packet::Packet;
+use super::substitutes::{Substitute, Substitutes};
 use crate::ring::{Progress, cells_for};
-use crate::{Copied, Error, Limit, Message, Result, codec, socket};
+use crate::{Error, Limit, Message, Result, codec, socket};
 
-/// The copies made for one message. They are kept from one attempt to the next.
-#[derive(Default)]
-pub(super) struct Substitutes {
-    pub reports: Vec<Copied>,
-    tensors: Vec<Tensor>,
+/// In a record's first number, below the count of packets that it needs.
+pub(super) const SPILLED: u64 = 1;
+pub(super) const HAS_DEVICE_PART: u64 = 2;
+pub(super) const FLAG_BITS: u32 = 2;
+
+/// One message, and what has been prepared for it.
+pub(super) struct Draft<'a> {
+    pub message: &'a Message,
+    pub substitutes: Substitutes,
+    pub signals: Vec<Signal>,
 }
 
 #[derive(Default)]
 pub(super) struct Outbound {
     written: Progress,
     /// The reader's progress when it was last looked at, which costs a cache miss.
-    pub consumed: Progress,
+    consumed: Progress,
     has_greeted: bool,
     /// With the number by which the peer knows the segment.
     grants: BTreeMap<SegmentId, (u64, Grant)>,
-    segments_sent: u64,
+    packets_sent: u64,
+    transfers: u64,
     /// The loans of the attempt in progress.
     loans: Vec<(SegmentId, Loan)>,
     /// Sizes of the slots that the peer may hold. Kept only under a byte capacity.
@@ -39,14 +49,10 @@ pub(super) struct Outbound {
 }
 
 impl Outbound {
-    /// Sends the whole message, or nothing of it. Never waits for the peer.
+    /// Sends the whole message, or nothing of it, without waiting for the peer. False if it needs
+    /// substitutes first.
     #[inline]
-    pub fn try_send(
-        &mut self,
-        end: &End,
-        message: &Message,
-        copies: &mut Substitutes,
-    ) -> Result<()> {
+    pub fn try_send(&mut self, end: &Arc<End>, draft: &mut Draft<'_>) -> Result<bool> {
         if end.is_output_over() {
             return Err(end.last_error());
         }
@@ -58,14 +64,19 @@ impl Outbound {
             return Err(Error::Full(Limit::Messages(end.options.capacity)));
         }
         let mut record = mem::take(&mut self.record);
-        let outcome = self.compose(end, message, copies, &mut record);
+        let outcome = self.compose(end, draft, &mut record);
         match outcome {
-            Ok(start) => self.written = end.out_ring.get().write(self.written, &record[start..]),
-            Err(_) => self.revoke(),
+            Ok(true) => self.written = end.out_ring.get().write(self.written, &record),
+            _ => self.revoke(),
         }
         self.loans.clear();
         self.record = record;
-        outcome.map(drop)
+        outcome
+    }
+
+    /// The reader's progress, while that leaves no room.
+    pub fn progress_if_full(&self, end: &End) -> Option<Progress> {
+        (self.written.ahead_of(self.consumed).0 >= end.options.capacity).then_some(self.consumed)
     }
 
     /// `None` at the capacity; otherwise whether `cells` fit. One cell is set aside for every
@@ -84,107 +95,117 @@ impl Outbound {
         judge(self.consumed)
     }
 
-    /// Builds the record, and returns where in `record` it starts.
+    /// Builds the record. False if substitutes are wanted.
     #[inline]
     fn compose(
         &mut self,
-        end: &End,
-        message: &Message,
-        copies: &mut Substitutes,
+        end: &Arc<End>,
+        draft: &mut Draft<'_>,
         record: &mut Vec<u8>,
-    ) -> Result<usize> {
-        let announced = self.segments_sent;
+    ) -> Result<bool> {
+        let has_device_part = !draft.signals.is_empty() || draft.substitutes.any_staged();
+        let flags = if has_device_part { HAS_DEVICE_PART } else { 0 };
+        let announced = self.packets_sent;
         record.clear();
-        record.put(announced << 1);
+        record.put(announced << FLAG_BITS | flags);
         let mut head = record.len();
-        self.write_head(end, message, copies, record)?;
-        if self.segments_sent != announced {
+        if has_device_part {
+            Signal::write_all(&draft.signals, record);
+        }
+        self.write_head(end, draft, record)?;
+        if !draft.substitutes.wanted.is_empty() {
+            return Ok(false);
+        }
+        if self.packets_sent != announced {
             let mut start = Vec::new();
-            start.put(self.segments_sent << 1);
+            start.put(self.packets_sent << FLAG_BITS | flags);
             record.splice(..head, start.iter().copied());
             head = start.len();
         }
-        if self.room(end, cells_for(record.len() + message.payload.len())) == Some(true) {
+        let payload = &draft.message.payload;
+        if self.room(end, cells_for(record.len() + payload.len())) == Some(true) {
             self.check_byte_capacity(end)?;
-            record.extend_from_slice(&message.payload);
-            return Ok(0);
+            record.extend_from_slice(payload);
+        } else {
+            *record = self.spill(end, flags, &record[head..], payload)?;
         }
-        self.spill(end, &message.payload, record, head)
+        Ok(true)
     }
 
     #[inline]
     fn write_head(
         &mut self,
-        end: &End,
-        message: &Message,
-        copies: &mut Substitutes,
+        end: &Arc<End>,
+        draft: &mut Draft<'_>,
         record: &mut Vec<u8>,
     ) -> Result<()> {
+        let Draft { message, substitutes, .. } = draft;
+        let moves_host = end.routing.moves_host(&end.options);
         codec::write_start(message, record);
-        let mut next_copy = 0;
+        substitutes.wanted.clear();
         for (position, tensor) in message.tensors.iter().enumerate() {
-            if copies.reports.get(next_copy).is_none_or(|copy| copy.tensor != position) {
-                match self.lend(end, tensor.storage(), record) {
-                    Ok(()) => {
-                        codec::write_view(tensor, false, record);
-                        continue;
-                    }
-                    Err(Error::Storage(CoreError::NotLendable { reason }))
-                        if !end.options.strict && tensor.device().is_host() =>
-                    {
-                        let report = Copied { tensor: position, bytes: tensor.nbytes(), reason };
-                        copies.tensors.insert(next_copy, tensor.copy_to(self.pool(end))?);
-                        copies.reports.insert(next_copy, report);
+            match substitutes.get(position) {
+                None if moves_host && tensor.device().is_host() => {
+                    substitutes.wanted.push((position, "cpu is mapped to another device".into()));
+                }
+                None => match self.lend(end, tensor.storage(), record) {
+                    Ok(()) => codec::write_view(tensor, false, record),
+                    Err(Error::Storage(CoreError::NotLendable { reason })) => {
+                        substitutes.wanted.push((position, reason));
                     }
                     Err(error) => return Err(error),
+                },
+                Some(Substitute::Host(copy)) => {
+                    self.lend(end, copy.storage(), record)?;
+                    codec::write_view(copy, true, record);
+                }
+                Some(Substitute::Staged(transfer)) => {
+                    let is_writable = tensor.storage().sharing() == Sharing::Writable;
+                    record.put(transfer.id << 1 | 1);
+                    record.put(is_writable.into());
+                    codec::write_view(tensor, true, record);
                 }
             }
-            let copy = &copies.tensors[next_copy];
-            next_copy += 1;
-            self.lend(end, copy.storage(), record)?;
-            codec::write_view(copy, true, record);
         }
         Ok(())
     }
 
-    /// Moves the head and the payload to a block, and appends a record that names it.
+    /// Moves the head and the payload to a block, and returns a record that names it.
     #[cold]
     fn spill(
         &mut self,
-        end: &End,
+        end: &Arc<End>,
+        flags: u64,
+        head: &[u8],
         payload: &[u8],
-        record: &mut Vec<u8>,
-        head: usize,
-    ) -> Result<usize> {
-        let head_len = record.len() - head;
-        let block = self.pool(end).allocate(head_len + payload.len())?.share_writable();
-        let mut name = Vec::new();
+    ) -> Result<Vec<u8>> {
+        let block = self.pool(end).allocate(head.len() + payload.len())?.share_writable();
+        let (mut name, mut record) = (Vec::new(), Vec::new());
         self.lend(end, &block, &mut name)?;
         self.check_byte_capacity(end)?;
-        block.write(0, &record[head..])?;
-        block.write(head_len, payload)?;
-        let start = record.len();
-        record.put(self.segments_sent << 1 | 1);
-        record.put_size(head_len);
+        block.write(0, head)?;
+        block.write(head.len(), payload)?;
+        record.put(self.packets_sent << FLAG_BITS | flags | SPILLED);
+        record.put_size(head.len());
         record.put_size(payload.len());
         record.extend(name);
-        Ok(start)
+        Ok(record)
     }
 
-    fn pool(&mut self, end: &End) -> &Pool {
+    pub fn pool(&mut self, end: &End) -> &Pool {
         self.pool.get_or_insert_with(|| end.options.pool.clone().unwrap_or_else(Pool::host))
     }
 
     /// Counts the peer's hold on `storage`, and appends its name.
     #[inline]
-    fn lend(&mut self, end: &End, storage: &Storage, record: &mut Vec<u8>) -> Result<()> {
+    fn lend(&mut self, end: &Arc<End>, storage: &Storage, record: &mut Vec<u8>) -> Result<()> {
         let segment = SegmentId::of(storage)?;
         let (number, grant) = match self.grants.get_mut(&segment) {
             Some(known) => known,
             None => self.introduce(end, segment, storage)?,
         };
         let loan = grant.lend(storage)?;
-        record.put(*number);
+        record.put(*number << 1);
         loan.write(record);
         self.loans.push((segment, loan));
         Ok(())
@@ -194,26 +215,43 @@ impl Outbound {
     #[cold]
     fn introduce(
         &mut self,
-        end: &End,
+        end: &Arc<End>,
         id: SegmentId,
         storage: &Storage,
     ) -> Result<&mut (u64, Grant)> {
-        let post = |packet: &Packet<'_>| end.post(packet, Vec::new());
-        let agreement = end.routing.agreement(storage.device(), post)?;
-        end.flush()?;
+        let agreement = match storage.device() {
+            Device::CPU => Routing::host()?,
+            device => end.routing.agreement(device, end)?,
+        };
         let _delay = delay_fork();
         let (mut ticket, mut descriptors) = (Vec::new(), Vec::new());
         let grant = agreement.first_that_works(|route, importer| {
             let on_stale = Arc::downgrade(&end.request_upkeep);
-            Grant::open(storage, route, importer, on_stale, (&mut ticket, &mut descriptors))
+            Grant::open(storage, route, Some(importer), on_stale, (&mut ticket, &mut descriptors))
         })?;
-        let packet = Packet::Segment { ticket: &ticket };
-        socket::send(end.socket.get()?, &packet.to_bytes(), &descriptors)?;
+        let number = self.send_numbered(end, &Packet::Segment { ticket: &ticket }, &descriptors)?;
         if grant.is_stale() {
             (end.request_upkeep)();
         }
-        self.segments_sent += 1;
-        Ok(self.grants.entry(id).or_insert((self.segments_sent - 1, grant)))
+        Ok(self.grants.entry(id).or_insert((number, grant)))
+    }
+
+    /// Sends a packet that later records depend on, and returns its number.
+    pub fn send_numbered(
+        &mut self,
+        end: &End,
+        packet: &Packet<'_>,
+        descriptors: &[OwnedFd],
+    ) -> Result<u64> {
+        end.flush()?;
+        socket::send(end.socket.get()?, &packet.to_bytes(), descriptors)?;
+        self.packets_sent += 1;
+        Ok(self.packets_sent - 1)
+    }
+
+    pub fn new_transfer(&mut self) -> u64 {
+        self.transfers += 1;
+        self.transfers
     }
 
     #[cold]

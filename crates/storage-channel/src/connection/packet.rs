@@ -10,37 +10,29 @@ use crate::socket;
 pub(super) const MAX_LEN: usize = 16 << 10;
 const MAGIC: &[u8] = b"tensorlend";
 
+/// `Segment`, `Event` and `Chunk` packets are numbered from zero, in one series.
 #[derive(Debug, PartialEq)]
+#[rustfmt::skip]
 pub(super) enum Packet<'a> {
     /// Always first. Brings the descriptor of the sender's ring.
-    Hello {
-        cells: usize,
-    },
+    Hello { cells: usize, device_map: &'a [u8] },
     /// In place of `Hello`.
-    Refused {
-        user: u32,
-    },
-    /// Brings a ticket's descriptors. Segments are numbered in the order of these packets.
-    Segment {
-        ticket: &'a [u8],
-    },
+    Refused { user: u32 },
+    /// Brings a ticket's descriptors.
+    Segment { ticket: &'a [u8] },
     /// No record after the first `after` names the segment.
-    Forget {
-        segment: u64,
-        after: u32,
-    },
+    Forget { segment: u64, after: u32 },
     /// Brings a socket to write to when the ring has a poller.
     Bell,
     /// Stands in for the bell until it has arrived, and announces a closed ring.
     Nudge,
-    Propose {
-        id: u32,
-        proposal: &'a [u8],
-    },
-    Answer {
-        id: u32,
-        answer: &'a [u8],
-    },
+    Propose { id: u32, proposal: &'a [u8] },
+    Answer { id: u32, answer: &'a [u8] },
+    Probe { id: u32, handle: &'a [u8] },
+    Event { event: &'a [u8] },
+    Chunk { chunk: &'a [u8] },
+    /// No record will name the transfer.
+    Abort { transfer: u64 },
 }
 
 impl<'a> Packet<'a> {
@@ -50,17 +42,22 @@ impl<'a> Packet<'a> {
             bytes.extend_from_slice(tail);
             bytes
         };
-        let first = |kind, number| encode(MAGIC.into(), &[WIRE_VERSION.into(), kind, number], &[]);
+        let first =
+            |kind, number, tail| encode(MAGIC.into(), &[WIRE_VERSION.into(), kind, number], tail);
         let later = |numbers: &[u64], tail| encode(Vec::new(), numbers, tail);
         match *self {
-            Self::Hello { cells } => first(0, cells as u64),
-            Self::Refused { user } => first(1, user.into()),
+            Self::Hello { cells, device_map } => first(0, cells as u64, device_map),
+            Self::Refused { user } => first(1, user.into(), &[]),
             Self::Segment { ticket } => later(&[2], ticket),
             Self::Forget { segment, after } => later(&[3, segment, after.into()], &[]),
             Self::Bell => later(&[4], &[]),
             Self::Nudge => later(&[5], &[]),
             Self::Propose { id, proposal } => later(&[6, id.into()], proposal),
             Self::Answer { id, answer } => later(&[7, id.into()], answer),
+            Self::Probe { id, handle } => later(&[8, id.into()], handle),
+            Self::Event { event } => later(&[9], event),
+            Self::Chunk { chunk } => later(&[10], chunk),
+            Self::Abort { transfer } => later(&[11, transfer], &[]),
         }
     }
 
@@ -72,7 +69,7 @@ impl<'a> Packet<'a> {
             reader.expect_version(MAGIC)?;
         }
         Ok(Some(match (is_first, reader.get()?) {
-            (true, 0) => Self::Hello { cells: reader.get()? },
+            (true, 0) => Self::Hello { cells: reader.get()?, device_map: reader.rest() },
             (true, 1) => Self::Refused { user: reader.get()? },
             (false, 2) => Self::Segment { ticket: reader.rest() },
             (false, 3) => Self::Forget { segment: reader.get()?, after: reader.get()? },
@@ -80,6 +77,10 @@ impl<'a> Packet<'a> {
             (false, 5) => Self::Nudge,
             (false, 6) => Self::Propose { id: reader.get()?, proposal: reader.rest() },
             (false, 7) => Self::Answer { id: reader.get()?, answer: reader.rest() },
+            (false, 8) => Self::Probe { id: reader.get()?, handle: reader.rest() },
+            (false, 9) => Self::Event { event: reader.rest() },
+            (false, 10) => Self::Chunk { chunk: reader.rest() },
+            (false, 11) => Self::Abort { transfer: reader.get()? },
             (false, FIRST_OPTIONAL_KIND..) => return Ok(None),
             (_, kind) => return Err(reader.malformed(format!("kind {kind} is out of place"))),
         }))

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use storage_core::process::lock;
+use storage_core::{Device, Stream};
 
 use super::end::{Bell, End};
 use super::packet::Packet;
@@ -37,12 +38,19 @@ impl Receiver {
 
     /// Like [`Receiver::recv`], but fails with [`Error::Timeout`] after `timeout`.
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Message> {
+        self.recv_on(&[], timeout)
+    }
+
+    /// Like [`Receiver::recv_timeout`], for tensors that will be used on `streams`, one per device.
+    /// Their work comes after the sender's, and reuse comes after theirs. Other devices use their
+    /// default stream.
+    pub fn recv_on(&self, streams: &[(Device, Stream)], timeout: Duration) -> Result<Message> {
         let mut patience = self.end.patience(timeout);
         loop {
             if !self.wait(&mut patience)? {
                 return Err(Error::Timeout);
             }
-            if let Some(message) = self.try_recv()? {
+            if let Some(message) = self.try_recv_on(streams)? {
                 return Ok(message);
             }
         }
@@ -51,9 +59,14 @@ impl Receiver {
     /// The next message, if it has arrived.
     #[inline]
     pub fn try_recv(&self) -> Result<Option<Message>> {
+        self.try_recv_on(&[])
+    }
+
+    #[inline]
+    fn try_recv_on(&self, streams: &[(Device, Stream)]) -> Result<Option<Message>> {
         self.end.check_owner()?;
         let mut inbound = lock(&self.end.inbound);
-        let message = inbound.try_recv(&self.end);
+        let message = inbound.try_recv(&self.end, streams);
         self.position.store(inbound.read.cells, Relaxed);
         message
     }

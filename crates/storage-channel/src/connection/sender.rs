@@ -1,16 +1,21 @@
 //! The sending half, and how it waits for room.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use storage_core::backend::backend;
 use storage_core::process::{Backoff, lock};
+use storage_core::{Device, Stream};
 
+use super::devices::signals::Signal;
 use super::end::End;
-use super::outbound::Substitutes;
+use super::outbound::Draft;
 use super::packet::Packet;
-use crate::ring::{Progress, Sleepers};
+use super::substitutes::Substitutes;
+use super::unused::Unused;
+use crate::ring::Sleepers;
 use crate::wait::{Patience, Spinner};
 use crate::{Error, Limit, Message, Receipt, Result, RouteReport};
 
@@ -18,11 +23,12 @@ use crate::{Error, Limit, Message, Receipt, Result, RouteReport};
 pub struct Sender {
     end: Arc<End>,
     spinner: Spinner,
+    sibling: Weak<Unused>,
 }
 
 impl Sender {
-    pub(super) fn new(end: Arc<End>) -> Self {
-        Self { spinner: Spinner::new(end.options.spin), end }
+    pub(super) fn new(end: Arc<End>, sibling: Weak<Unused>) -> Self {
+        Self { spinner: Spinner::new(end.options.spin), end, sibling }
     }
 
     /// Sends `message`, waiting while the connection is at its capacity. Once this has returned,
@@ -42,35 +48,70 @@ impl Sender {
 
     /// Like [`Sender::send`], but fails with [`Error::Full`] after `timeout`.
     pub fn send_timeout(&self, message: &Message, timeout: Duration) -> Result<Receipt> {
-        let end = &*self.end;
+        let end = &self.end;
         end.check_owner()?;
         message.check_size()?;
-        for tensor in message.tensors.iter().filter(|tensor| !tensor.device().is_host()) {
-            tensor.storage().synchronize()?;
+        if !message.descriptors.is_empty() {
+            let reason = "only a queue carries descriptors";
+            return Err(storage_core::Error::invalid("message", reason).into());
         }
-        let (mut copies, mut pauses) = (Substitutes::default(), Backoff::default());
-        let mut patience = end.patience(timeout);
+        let mut unordered = streams_of(message)?;
+        let mut draft = Draft { message, substitutes: Substitutes::default(), signals: Vec::new() };
+        let (mut patience, mut pauses) = (end.patience(timeout), Backoff::default());
         loop {
             let events = end.events.load(Acquire);
-            let mut outbound = lock(&end.outbound);
-            let (outcome, consumed) =
-                (outbound.try_send(end, message, &mut copies), outbound.consumed);
-            drop(outbound);
-            let limit = match outcome {
+            let limit = match self.attempt(&mut draft, &mut unordered, &mut patience) {
                 Ok(()) => break,
-                Err(Error::Full(limit)) => limit,
+                Err(Error::Full(limit)) if limit != Limit::Staging => limit,
                 Err(error) => return Err(self.explain(error)),
             };
+            if limit == Limit::Handshake {
+                self.sibling.upgrade().map_or(Ok(()), |sibling| sibling.start_if_private())?;
+            }
             let left = patience.left().ok_or(Error::Full(limit))?;
             match limit {
-                Limit::Messages(_) => self.wait_for_room(consumed, left, &mut patience)?,
+                Limit::Messages(_) => self.wait_for_room(left, &mut patience)?,
                 Limit::Handshake => patience.sleep(&end.events, events, Duration::MAX)?,
                 // The kernel gives no notice of these.
                 _ => patience.sleep(&end.events, events, pauses.step())?,
             }
         }
         end.wake_reader();
-        Ok(Receipt { copies: copies.reports })
+        Ok(draft.substitutes.into_receipt())
+    }
+
+    #[inline]
+    fn attempt(
+        &self,
+        draft: &mut Draft<'_>,
+        unordered: &mut Vec<(Device, Stream)>,
+        patience: &mut Patience,
+    ) -> Result<()> {
+        let end = &self.end;
+        while let Some(&(device, stream)) = unordered.last() {
+            draft.signals.extend(self.order_after(device, stream)?);
+            unordered.pop();
+        }
+        while !lock(&end.outbound).try_send(end, draft)? {
+            draft.substitutes.make(end, draft.message, patience)?;
+        }
+        Ok(())
+    }
+
+    /// Puts the peer after the work on `stream`: by a signal if possible, or else by waiting here.
+    fn order_after(&self, device: Device, stream: Stream) -> Result<Option<Signal>> {
+        let end = &self.end;
+        if end.is_output_over() {
+            return Err(Error::Closed);
+        }
+        let signal = match end.options.device_events {
+            true => end.signals.record(end, device, stream)?,
+            false => None,
+        };
+        if signal.is_none() {
+            backend(device.backend())?.synchronize(device, stream)?;
+        }
+        Ok(signal)
     }
 
     /// A peer that hung up may have said why.
@@ -83,8 +124,11 @@ impl Sender {
         self.end.last_error()
     }
 
-    fn wait_for_room(&self, seen: Progress, left: Duration, patience: &mut Patience) -> Result<()> {
+    fn wait_for_room(&self, left: Duration, patience: &mut Patience) -> Result<()> {
         let ring = self.end.out_ring.get();
+        let Some(seen) = lock(&self.end.outbound).progress_if_full(&self.end) else {
+            return Ok(());
+        };
         let has_changed = || ring.consumed() != seen || self.end.is_output_over();
         if self.spinner.spin(left, has_changed) {
             return Ok(());
@@ -100,7 +144,7 @@ impl Sender {
     /// The route of the host, and of each device that this end has sent from.
     pub fn routes(&self) -> Result<Vec<RouteReport>> {
         self.end.check_owner()?;
-        Ok(self.end.routing.reports())
+        Ok(self.end.routing.reports(&self.end.options))
     }
 
     /// Ends the stream, as dropping does, and wakes the threads that are blocked in `send`.
@@ -109,6 +153,7 @@ impl Sender {
         if end.check_owner().is_err() || end.out_ring.get().reader_bed().is_closed() {
             return;
         }
+        end.signals.drain(end);
         // Under the lock, so that no record follows the end.
         let mut outbound = lock(&end.outbound);
         end.out_ring.get().reader_bed().close();
@@ -118,6 +163,20 @@ impl Sender {
         end.post(&Packet::Nudge, Vec::new());
         end.wake_local();
     }
+}
+
+/// The distinct streams that have work on the message's tensors.
+#[inline]
+fn streams_of(message: &Message) -> Result<Vec<(Device, Stream)>> {
+    let mut all = Vec::new();
+    for tensor in message.tensors.iter().filter(|tensor| !tensor.device().is_host()) {
+        for stream in tensor.storage().streams()? {
+            if !all.contains(&(tensor.device(), stream)) {
+                all.push((tensor.device(), stream));
+            }
+        }
+    }
+    Ok(all)
 }
 
 impl Drop for Sender {

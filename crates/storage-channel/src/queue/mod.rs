@@ -37,12 +37,12 @@ impl Options {
     /// The two ends of a queue. Each works in any number of threads and processes: let it go
     /// through `fork`, or pass its descriptor.
     ///
-    /// Its capacity is its socket's buffer, a few hundred small messages. Of these options,
+    /// Its capacity is its socket's buffer, from 500 to 2,500 small messages. Of these options,
     /// `strict`, `interruptible` and `pool` apply.
     pub fn queue(&self) -> Result<(QueueSender, QueueReceiver)> {
         let (sending, receiving) = socket::pair()?;
         // The kernel cuts this down to `net.core.wmem_max`.
-        let _ = rustix::net::sockopt::set_socket_send_buffer_size(&sending, 256 << 10);
+        let _ = rustix::net::sockopt::set_socket_send_buffer_size(&sending, 1 << 20);
         Ok((self.open_queue_sender(sending)?, self.open_queue_receiver(receiving)?))
     }
 

@@ -9,6 +9,7 @@ use std::fs::File;
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use rustix::net::RecvFlags;
 use storage_core::host::memfd;
@@ -50,10 +51,14 @@ impl Parcel {
             }
             outcome => outcome,
         };
-        let (handle_bytes, descriptors) = handle?.into_parts();
+        let (handle_bytes, mut descriptors) = handle?.into_parts();
+        for fd in &message.descriptors {
+            descriptors.push(fd.try_clone().map_err(|cause| Error::os("dup", cause))?);
+        }
 
         let mut head = Vec::new();
         head.put_bytes(&handle_bytes);
+        head.put_size(message.descriptors.len());
         codec::write_start(message, &mut head);
         let mut copied = receipt.copies.iter().map(|copy| copy.tensor).peekable();
         for (position, tensor) in tensors.iter().enumerate() {
@@ -168,6 +173,8 @@ impl Parcel {
         let storages = imports.open(&handle);
         self.annexed = handle.into_parts().1;
         let mut storages = storages?.into_iter();
+        let leases = self.annexed.len().checked_sub(reader.get()?);
+        let leases = leases.ok_or_else(|| reader.malformed("a descriptor is missing"))?;
         let mut message = codec::read_head(&mut reader, |reader| {
             storages.next().ok_or_else(|| reader.malformed("a tensor has no storage"))
         })?;
@@ -178,6 +185,7 @@ impl Parcel {
         }
         reader.finish()?;
         message.payload = payload;
+        message.descriptors = self.annexed.drain(leases..).map(Arc::new).collect();
         Ok((message, uploads))
     }
 }

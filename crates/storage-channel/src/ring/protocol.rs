@@ -95,6 +95,8 @@ pub(super) struct Header {
     writer: Bed,
     /// The reader's [`Progress`].
     consumed: AtomicU64,
+    /// The serial number up to which the writer's device work has finished.
+    finished_signals: AtomicU64,
 }
 
 /// How far a side has come. Both counts wrap.
@@ -157,6 +159,14 @@ impl<'a> Ring<'a> {
     pub fn consumed(self) -> Progress {
         let word = self.header.consumed.load(Acquire);
         Progress { records: (word >> 32) as u32, cells: word as u32 }
+    }
+
+    pub fn finished_signals(self) -> u64 {
+        self.header.finished_signals.load(Acquire)
+    }
+
+    pub fn finish_signals(self, serial: u64) {
+        self.header.finished_signals.store(serial, Release);
     }
 
     /// Publishes `record`, which is not empty and for which the caller has checked the room.

@@ -8,6 +8,4 @@ mod registry;
 mod traits;
 
 pub use registry::{DeviceStatus, backend, backends, devices, register};
-pub use traits::{Backend, DeviceInfo, Exported, Fence, Memory, Route};
-
-pub(crate) use registry::find_route;
+pub use traits::{Backend, DeviceInfo, Event, Exported, Fence, Memory, Route};

@@ -51,14 +51,13 @@ pub fn register(backend: impl Backend) -> Result<()> {
             format!("{:?} is not a lower-case letter, then letters, digits or _", new.name);
         return Err(Error::invalid("back-end name", reason));
     }
-    for entry in entries() {
-        if entry.name == new.name {
-            break;
-        }
+    let mut entry = host_entry();
+    while entry.name != new.name {
         match entry.next.set(new) {
             Ok(()) => return Ok(()),
             Err(refused) => new = refused,
         }
+        entry = entry.next.get().unwrap_or(entry);
     }
     Err(Error::invalid("back-end name", format!("{:?} is already registered", new.name)))
 }
@@ -104,13 +103,6 @@ fn routes_of(backend: &dyn Backend) -> Vec<Arc<dyn Route>> {
     routes
 }
 
-pub(crate) fn find_route(backend: &dyn Backend, name: &str) -> Result<Arc<dyn Route>> {
-    backend.routes().into_iter().find(|route| route.name() == name).ok_or_else(|| {
-        let reason = format!("the {} back end has no such route", backend.name());
-        Error::unavailable(format!("route {name:?}"), reason)
-    })
-}
-
 impl Device {
     /// What the device's back end says of it.
     pub fn info(self) -> Result<DeviceInfo> {
@@ -132,6 +124,14 @@ impl Device {
         found.map(|(index, _)| Self::new(&entry.name, index)).ok_or_else(|| Error::NoDevice {
             name: format!("{backend} {uuid}"),
             reason: "it is not visible to this process".into(),
+        })
+    }
+
+    /// The route of the device's back end that is called `name`.
+    pub fn route(self, name: &str) -> Result<Arc<dyn Route>> {
+        self.routes()?.into_iter().find(|route| route.name() == name).ok_or_else(|| {
+            let reason = format!("the {} back end has no such route", self.backend());
+            Error::unavailable(format!("route {name:?}"), reason)
         })
     }
 

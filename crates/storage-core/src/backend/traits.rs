@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::{Device, Result, Stream, Uuid};
+use crate::{Device, Error, Result, Stream, Uuid};
 
 /// One kind of device.
 pub trait Backend: Any + Send + Sync {
@@ -154,6 +154,32 @@ pub trait Route: Send + Sync {
 
     /// Maps `size` bytes that another process exported. Every argument is untrusted.
     fn import(&self, device: Device, size: usize, exported: Exported) -> Result<Box<dyn Memory>>;
+
+    /// A new event that other processes can wait on, if the route has them.
+    fn create_event(&self, _device: Device) -> Result<Option<Box<dyn Event>>> {
+        Ok(None)
+    }
+
+    /// Opens another process's event. `exported` is untrusted.
+    fn import_event(&self, _device: Device, _exported: Exported) -> Result<Box<dyn Event>> {
+        Err(Error::unavailable(self.name(), "it has no events"))
+    }
+}
+
+/// Orders a stream of one process after a stream of another. Events are pooled: one is recorded
+/// again only after its last recording has finished. No method blocks.
+pub trait Event: Send + Sync {
+    /// Describes the event to the process whose route facts are `importer`.
+    fn export(&self, importer: Option<&[u8]>) -> Result<Exported>;
+
+    /// Marks the work now queued on `stream`.
+    fn record(&self, stream: Stream) -> Result<()>;
+
+    /// Makes later work on `stream` wait for the latest recording.
+    fn wait(&self, stream: Stream) -> Result<()>;
+
+    /// Whether the work before the latest recording has finished.
+    fn is_done(&self) -> bool;
 }
 
 /// Memory as it crosses between processes.

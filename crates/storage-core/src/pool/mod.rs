@@ -22,7 +22,7 @@ pub(crate) use shelf::Span;
 pub use stock::PoolStats;
 use stock::Settings;
 
-use crate::backend::{backend, find_route};
+use crate::backend::backend;
 use crate::process::{Backoff, PerProcess, lock};
 use crate::{Device, Error, Result, StorageMut};
 
@@ -84,7 +84,7 @@ impl PoolBuilder {
         }
         let (backend, info) = (backend(self.device.backend())?, self.device.info()?);
         if let Some(name) = &self.route {
-            find_route(backend, name)?.viable(self.device)?;
+            self.device.route(name)?.viable(self.device)?;
         }
         let granularity = info.granularity.max(self.alignment);
         let budget = self.budget.unwrap_or(info.memory / 4 * 3).min(isize::MAX as usize / 2);

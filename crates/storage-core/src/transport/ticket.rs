@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use rustix::process::{Resource, getrlimit};
 
 use super::{Reader, Writer};
-use crate::backend::{Exported, Route, backend, find_route};
+use crate::backend::{Exported, Route, backend};
 use crate::ledger::{Claim, Ledger, LedgerId, Phase, Tenure};
 use crate::process::{PerProcess, lock};
 use crate::segment::{Backing, Segment};
@@ -97,7 +97,7 @@ impl<'a> Ticket<'a> {
     fn import(&self) -> Result<Arc<Segment>> {
         let device = Device::from_uuid(self.backend, self.uuid)?;
         let backend = backend(self.backend)?;
-        let route = find_route(backend, self.route)?;
+        let route = device.route(self.route)?;
         let copies: Result<_, _> = self.export_descriptors.iter().map(OwnedFd::try_clone).collect();
         let copies = copies.map_err(|cause| Error::os("receiving a segment", cause))?;
         let mut ledger = Ledger::open(self.lease, self.slots, backend.dead_holder_delay())?;

@@ -1,0 +1,211 @@
+//! Stream order by cross-process events, in place of a wait on the sender's host.
+//!
+//! A *signal* is one recording of a pooled event, with a serial number. The sender publishes in the
+//! ring how many signals have finished. That outlives it, which its events do not: so a receiver
+//! can tell a dead sender's finished work from work that will never run.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use storage_core::backend::{Event, Exported};
+use storage_core::process::{Backoff, lock, schedule, try_lock};
+use storage_core::transport::{Reader, Writer};
+use storage_core::{Device, Error as CoreError, Stream, Uuid};
+
+use crate::connection::end::End;
+use crate::connection::packet::Packet;
+use crate::{Error, Message, Result};
+
+/// With this many in use, a send waits on the host.
+const MAX_EVENTS: usize = 64;
+/// How long events outlive their last work, for a receiver that was just about to wait on one.
+const GRACE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Signal {
+    /// The number of the packet that brought the event.
+    event: u64,
+    serial: u64,
+}
+
+impl Signal {
+    pub fn write_all(signals: &[Self], bytes: &mut Vec<u8>) {
+        bytes.put_size(signals.len());
+        for signal in signals {
+            bytes.put(signal.event);
+            bytes.put(signal.serial);
+        }
+    }
+
+    pub fn read_all(reader: &mut Reader<'_>) -> Result<Vec<Self>, CoreError> {
+        (0..reader.get_count()?)
+            .map(|_| Ok(Self { event: reader.get()?, serial: reader.get()? }))
+            .collect()
+    }
+}
+
+struct Pooled {
+    device: Device,
+    event: Box<dyn Event>,
+    /// Of its latest recording.
+    serial: u64,
+}
+
+#[derive(Default)]
+struct State {
+    events: BTreeMap<u64, Pooled>,
+    /// Recorded and not finished, oldest first.
+    running: VecDeque<Signal>,
+    serials: u64,
+}
+
+/// The sender's events.
+#[derive(Default)]
+pub(crate) struct Signals(Mutex<State>);
+
+impl Signals {
+    /// Records an event after the work on `stream`. `None` if the caller has to wait on the host.
+    pub fn record(&self, end: &Arc<End>, device: Device, stream: Stream) -> Result<Option<Signal>> {
+        let mut state = lock(&self.0);
+        // Once a recording has finished, a receiver needs nothing from it. One that still waits on
+        // the event waits for a later recording, which is safe.
+        let finished = end.out_ring.get().finished_signals();
+        let is_idle = |pooled: &Pooled| pooled.device == device && pooled.serial <= finished;
+        let idle =
+            state.events.iter().find(|(_, pooled)| is_idle(pooled)).map(|(&number, _)| number);
+        let Some(event) = idle.map_or_else(|| state.add_event(end, device), |it| Ok(Some(it)))?
+        else {
+            return Ok(None);
+        };
+        let signal = Signal { event, serial: state.serials + 1 };
+        let Some(pooled) = state.events.get_mut(&event) else { return Ok(None) };
+        pooled.event.record(stream)?;
+        (pooled.serial, state.serials) = (signal.serial, signal.serial);
+        state.running.push_back(signal);
+        if state.running.len() == 1 {
+            // Keeping the end open tells the peer that the work may yet finish.
+            let (end, mut pauses) = (end.clone(), Backoff::default());
+            schedule(pauses.step(), move || end.signals.publish(&end).then(|| pauses.step()))?;
+        }
+        Ok(Some(signal))
+    }
+
+    /// Publishes what has finished. True while some has not.
+    fn publish(&self, end: &End) -> bool {
+        let mut state = lock(&self.0);
+        while let Some(&Signal { event, serial }) = state.running.front()
+            && state.events.get(&event).is_none_or(|pooled| pooled.event.is_done())
+        {
+            end.out_ring.get().finish_signals(serial);
+            state.running.pop_front();
+        }
+        !state.running.is_empty()
+    }
+
+    /// In a forked child: the events belong to the parent's driver.
+    pub fn disown(&self) {
+        std::mem::forget(try_lock(&self.0).map(|mut state| std::mem::take(&mut *state)));
+    }
+
+    /// Waits for the work behind every signal, so that an orderly exit loses no message.
+    pub fn drain(&self, end: &End) {
+        let mut pauses = Backoff::default();
+        while self.publish(end) && !end.is_peer_gone() {
+            pauses.sleep(None);
+        }
+    }
+}
+
+impl State {
+    fn add_event(&mut self, end: &Arc<End>, device: Device) -> Result<Option<u64>> {
+        let agreement = end.routing.agreement(device, end)?;
+        let Some((route, facts)) = agreement.usable().next() else { return Ok(None) };
+        if self.events.len() == MAX_EVENTS {
+            return Ok(None);
+        }
+        // The host wait is always there to fall back on.
+        let Ok(Some(event)) = route.create_event(device) else { return Ok(None) };
+        let Ok(exported) = event.export(Some(facts)) else { return Ok(None) };
+        let mut bytes = Vec::new();
+        bytes.put_bytes(device.backend().as_bytes());
+        bytes.put_bytes(&device.info()?.uuid.0);
+        bytes.put_bytes(route.name().as_bytes());
+        bytes.put_bytes(&exported.bytes);
+        let packet = Packet::Event { event: &bytes };
+        let number = lock(&end.outbound).send_numbered(end, &packet, &exported.descriptors)?;
+        self.events.insert(number, Pooled { device, event, serial: 0 });
+        Ok(Some(number))
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        if !self.events.is_empty() {
+            let mut events = std::mem::take(&mut self.events);
+            let _ = schedule(GRACE, move || {
+                events.clear();
+                None
+            });
+        }
+    }
+}
+
+/// The receiver's copies of the sender's events.
+#[derive(Default)]
+pub(crate) struct PeerEvents(BTreeMap<u64, (Device, Box<dyn Event>)>);
+
+impl PeerEvents {
+    /// An event that cannot be opened is left out, and its signals are waited for on the host.
+    pub fn import(&mut self, number: u64, bytes: &[u8], descriptors: Vec<OwnedFd>) -> Result<()> {
+        let mut reader = Reader::new(bytes, "event");
+        let (backend, uuid) = (reader.get_str()?, Uuid(reader.get_array()?));
+        let (route, exported) = (reader.get_str()?, reader.get_bytes()?.to_vec());
+        let imported = Device::from_uuid(backend, uuid).and_then(|device| {
+            let exported = Exported::new(exported, descriptors);
+            Ok((device, device.route(route)?.import_event(device, exported)?))
+        });
+        self.0.extend(imported.ok().map(|event| (number, event)));
+        Ok(())
+    }
+
+    /// Orders the caller's `streams`, or the default ones, after the work behind `signals`, and
+    /// records them on the message's storages.
+    #[cold]
+    pub fn order(
+        &self,
+        end: &End,
+        message: &Message,
+        signals: &[Signal],
+        streams: &[(Device, Stream)],
+    ) -> Result<()> {
+        let stream_of = |device| {
+            streams.iter().find(|(of, _)| *of == device).map_or(Stream::DEFAULT, |&(_, it)| it)
+        };
+        for tensor in &message.tensors {
+            tensor.storage().record_stream(stream_of(tensor.device()));
+        }
+        let finished = || end.in_ring.get().map_or(0, |ring| ring.get().finished_signals());
+        let mut pauses = Backoff::default();
+        for signal in signals {
+            let order =
+                |(device, event): &(_, Box<dyn Event>)| event.wait(stream_of(*device)).is_ok();
+            loop {
+                // Read first: what a dead sender has published is then final.
+                let is_gone = end.is_peer_gone();
+                if signal.serial <= finished() {
+                    break;
+                }
+                if is_gone {
+                    return Err(Error::Unfinished);
+                }
+                if self.0.get(&signal.event).is_some_and(order) {
+                    break;
+                }
+                pauses.sleep(None);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,155 @@
+//! The thread that does what the peer asks of this end's devices, in the order asked.
+//!
+//! It works whether or not anyone is calling `recv`, so a sender never depends on that.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
+use std::thread;
+
+use storage_core::process::{Backoff, lock};
+use storage_core::{Error as CoreError, Handle, ImportCache, StorageMut};
+
+use super::staging::Chunk;
+use super::talks;
+use crate::connection::end::End;
+use crate::connection::packet::Packet;
+use crate::{Error, Result};
+
+pub(crate) enum Job {
+    Answer { id: u32, proposal: Vec<u8> },
+    Probe { id: u32, handle: Handle },
+    Upload(Chunk),
+    Abort { transfer: u64 },
+}
+
+#[derive(Default)]
+struct Uploads {
+    /// The packet numbers of the chunks that are still to do.
+    waiting: VecDeque<u64>,
+    /// Why the first of them cannot be done just now.
+    obstacle: Option<String>,
+    finished: BTreeMap<u64, StorageMut>,
+}
+
+#[derive(Default)]
+struct Shared {
+    uploads: Mutex<Uploads>,
+    progressed: Condvar,
+}
+
+/// The thread ends when this is dropped.
+pub(crate) struct Worker {
+    jobs: Sender<Job>,
+    shared: Arc<Shared>,
+}
+
+impl Worker {
+    pub fn start(end: &Arc<End>) -> Result<Self> {
+        let (jobs, inbox) = mpsc::channel();
+        let shared = Arc::<Shared>::default();
+        let run = Run {
+            end: Arc::downgrade(end),
+            shared: shared.clone(),
+            imports: ImportCache::default(),
+            partial: BTreeMap::new(),
+        };
+        let thread = thread::Builder::new().name("tensorlend-device".into());
+        thread.spawn(|| run.serve(inbox)).map_err(|cause| Error::os("starting a thread", cause))?;
+        Ok(Self { jobs, shared })
+    }
+
+    pub fn submit(&self, job: Job) {
+        if let Job::Upload(chunk) = &job {
+            lock(&self.shared.uploads).waiting.push_back(chunk.packet);
+        }
+        let _ = self.jobs.send(job);
+    }
+
+    /// Waits for the chunks among the first `packets` packets. They are all here already, so this
+    /// depends on no other process.
+    pub fn catch_up(&self, packets: u64) -> Result<(), CoreError> {
+        let mut uploads = lock(&self.shared.uploads);
+        // An old obstacle may be gone by now, so wait for a fresh attempt.
+        uploads.obstacle = None;
+        while uploads.waiting.front().is_some_and(|&packet| packet < packets) {
+            if let Some(reason) = uploads.obstacle.take() {
+                return Err(CoreError::backend(super::STAGED_ROUTE, "the upload", reason));
+            }
+            uploads = self.shared.progressed.wait(uploads).unwrap_or_else(PoisonError::into_inner);
+        }
+        Ok(())
+    }
+
+    pub fn take(&self, transfer: u64) -> Option<StorageMut> {
+        lock(&self.shared.uploads).finished.remove(&transfer)
+    }
+}
+
+struct Run {
+    end: Weak<End>,
+    shared: Arc<Shared>,
+    imports: ImportCache,
+    partial: BTreeMap<u64, StorageMut>,
+}
+
+impl Run {
+    fn serve(mut self, inbox: Receiver<Job>) {
+        for job in inbox {
+            let is_upload = matches!(job, Job::Upload(_));
+            let outcome = catch_unwind(AssertUnwindSafe(|| self.work(job)));
+            let panicked =
+                |_| Err(CoreError::backend("a back end", "a hook", "it panicked").into());
+            if let (Err(error), Some(end)) = (outcome.unwrap_or_else(panicked), self.end.upgrade())
+            {
+                end.fail(error);
+            }
+            if is_upload {
+                let mut uploads = lock(&self.shared.uploads);
+                uploads.waiting.pop_front();
+                uploads.obstacle = None;
+                self.shared.progressed.notify_all();
+            }
+        }
+    }
+
+    fn work(&mut self, job: Job) -> Result<()> {
+        let (id, answer) = match job {
+            Job::Answer { id, proposal } => (id, talks::answer(&proposal)?),
+            Job::Probe { id, handle } => (id, talks::read_probe(&handle)),
+            Job::Upload(chunk) => return self.upload(chunk),
+            Job::Abort { transfer } => {
+                let finished = lock(&self.shared.uploads).finished.remove(&transfer);
+                drop((finished, self.partial.remove(&transfer)));
+                return Ok(());
+            }
+        };
+        if let Some(end) = self.end.upgrade() {
+            end.post(&Packet::Answer { id, answer: &answer }, Vec::new());
+        }
+        Ok(())
+    }
+
+    /// Tries until it works or nobody wants it: the sender has been told that it is delivered.
+    fn upload(&mut self, mut chunk: Chunk) -> Result<()> {
+        let mut pauses = Backoff::default();
+        while self.end.upgrade().is_some_and(|end| !end.receiver_closed.load(Acquire)) {
+            match chunk.upload(&self.imports, &mut self.partial).map_err(Error::from) {
+                Ok(whole) => {
+                    let whole = whole.map(|storage| (chunk.transfer, storage));
+                    lock(&self.shared.uploads).finished.extend(whole);
+                    break;
+                }
+                Err(error) if error.is_local_limit() => {
+                    lock(&self.shared.uploads).obstacle = Some(error.to_string());
+                    self.shared.progressed.notify_all();
+                    pauses.sleep(None);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,81 @@
+//! What goes in place of the tensors of one message that cannot be lent.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use storage_core::process::lock;
+use storage_core::{Device, Error as CoreError, Tensor};
+
+use super::devices::staging::Transfer;
+use super::end::End;
+use crate::wait::Patience;
+use crate::{Copied, Message, Receipt, Result};
+
+pub(super) enum Substitute {
+    /// A copy in host memory, lent like any other.
+    Host(Tensor),
+    /// A copy on the peer's device, which has gone ahead.
+    Staged(Transfer),
+}
+
+/// Kept from one attempt to the next, so that each tensor is copied once.
+#[derive(Default)]
+pub(super) struct Substitutes {
+    /// Positions that the last attempt could not lend, with the reasons.
+    pub wanted: Vec<(usize, String)>,
+    made: BTreeMap<usize, (Substitute, Copied)>,
+}
+
+impl Substitutes {
+    #[inline]
+    pub fn get(&self, position: usize) -> Option<&Substitute> {
+        self.made.get(&position).map(|(substitute, _)| substitute)
+    }
+
+    #[inline]
+    pub fn any_staged(&self) -> bool {
+        self.made.values().any(|(substitute, _)| matches!(substitute, Substitute::Staged(_)))
+    }
+
+    /// Makes the copies that are wanted. No lock is held meanwhile.
+    #[cold]
+    pub fn make(
+        &mut self,
+        end: &Arc<End>,
+        message: &Message,
+        patience: &mut Patience,
+    ) -> Result<()> {
+        for (position, reason) in std::mem::take(&mut self.wanted) {
+            if end.options.strict {
+                return Err(CoreError::not_lendable(reason).into());
+            }
+            let tensor = &message.tensors[position];
+            let agreement = end.routing.agreement(tensor.device(), end)?;
+            let substitute = match agreement.target()? {
+                host if host == Device::CPU.backend() => {
+                    let pool = lock(&end.outbound).pool(end).clone();
+                    Substitute::Host(tensor.copy_to(&pool)?)
+                }
+                target => Substitute::Staged(end.stager.send(end, tensor, target, patience)?),
+            };
+            let report = Copied { tensor: position, bytes: tensor.nbytes(), reason };
+            self.made.insert(position, (substitute, report));
+        }
+        Ok(())
+    }
+
+    /// Call once the message is sent.
+    #[inline]
+    pub fn into_receipt(self) -> Receipt {
+        let report = |(mut substitute, report)| {
+            if let Substitute::Staged(transfer) = &mut substitute {
+                transfer.mark_sent();
+            }
+            report
+        };
+        match self.made.is_empty() {
+            true => Receipt::default(),
+            false => Receipt { copies: self.made.into_values().map(report).collect() },
+        }
+    }
+}
