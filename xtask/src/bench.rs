@@ -1,0 +1,49 @@
+//! `cargo xtask bench`: the criterion benches, other programs, then the table of them all.
+
+use std::fs;
+use std::path::{self, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::runner::execute;
+use crate::workspace::{BENCH, Workspace};
+
+/// Sets up a benchmark outside `crates/bench`, and gives its command. That is called with
+/// `--json FILE [--quick] [FILTER...]`, and writes a list of rows, which may be empty.
+type Program = fn(&Workspace) -> Result<Command>;
+
+const PROGRAMS: &[Program] = &[];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Runs only the cases whose name contains one of these, and no criterion bench.
+    filters: Vec<String>,
+    /// Takes 3 runs of each case, not 11.
+    #[arg(long)]
+    quick: bool,
+    /// Writes the results to this file.
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+}
+
+pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
+    let quick = options.quick.then_some("--quick");
+    if options.filters.is_empty() {
+        let mut criterion = workspace.cargo("bench --bench in_process --package");
+        execute(criterion.args([BENCH, "--"]).args(quick))?;
+    }
+
+    let mut table = workspace.cargo("run --release --package");
+    table.args([BENCH, "--"]).args(quick);
+    if let Some(path) = &options.json {
+        table.arg("--json").arg(path::absolute(path)?);
+    }
+    for (index, program) in PROGRAMS.iter().enumerate() {
+        let rows = workspace.scratch()?.join(format!("bench-{index}.json"));
+        let _ = fs::remove_file(&rows);
+        execute(program(workspace)?.arg("--json").arg(&rows).args(quick).args(&options.filters))?;
+        table.arg("--merge").arg(rows);
+    }
+    execute(table.args(&options.filters))
+}

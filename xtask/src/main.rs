@@ -1,0 +1,99 @@
+//! The project's tests, checks and benchmarks, as `cargo xtask`.
+
+mod bench;
+mod runner;
+mod steps;
+mod tally;
+mod test_output;
+mod workspace;
+
+use std::fs;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+
+use runner::Runner;
+use steps::{CHECKS, Step, TESTS};
+use tally::{Skips, Tally};
+use workspace::Workspace;
+
+/// The project's tests, checks and benchmarks.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Runs every test that this machine can, and lists what it skipped and why.
+    Test {
+        /// Runs only these steps.
+        #[arg(value_parser = steps::names(TESTS))]
+        steps: Vec<String>,
+    },
+    /// Runs the checks and the tests. A skip other than "needs a GPU" fails.
+    Ci {
+        /// Runs only these steps.
+        #[arg(value_parser = steps::names(steps::all()))]
+        steps: Vec<String>,
+        /// Judges the results of the `cargo xtask test` just before, and runs no test again.
+        #[arg(long, conflicts_with = "steps")]
+        after_test: bool,
+    },
+    /// Prints the steps of `ci` as a JSON list.
+    Matrix,
+    /// Times tensorlend beside its peers, in one run.
+    Bench(bench::Options),
+}
+
+fn main() -> Result<()> {
+    let task = Task::parse();
+    let workspace = Workspace::load()?;
+    let record = workspace.scratch()?.join("test-results.json");
+    match task {
+        Task::Test { steps } => {
+            let _ = fs::remove_file(&record);
+            let tally = run(&workspace, TESTS, &steps, Tally::default());
+            if steps.is_empty() {
+                fs::write(&record, serde_json::to_vec(&tally)?)?;
+            }
+            conclude(&tally, Skips::Any)
+        }
+        Task::Ci { steps, after_test: false } => {
+            conclude(&run(&workspace, steps::all(), &steps, Tally::default()), Skips::OnlyForGpu)
+        }
+        Task::Ci { after_test: true, .. } => {
+            let tested = fs::read(&record).context("run a whole `cargo xtask test` first")?;
+            // Once only, so that old results cannot vouch for new code.
+            fs::remove_file(&record)?;
+            let tally = run(&workspace, CHECKS, &[], serde_json::from_slice(&tested)?);
+            conclude(&tally, Skips::OnlyForGpu)
+        }
+        Task::Matrix => {
+            println!("{}", serde_json::to_string(&steps::names(steps::all()))?);
+            Ok(())
+        }
+        Task::Bench(options) => bench::run(&workspace, &options),
+    }
+}
+
+/// Runs the `chosen` steps, or all if none is. One that fails does not stop the others.
+fn run(
+    workspace: &Workspace,
+    steps: impl IntoIterator<Item = &'static Step>,
+    chosen: &[String],
+    mut tally: Tally,
+) -> Tally {
+    for step in steps {
+        if chosen.is_empty() || chosen.iter().any(|name| name == step.name) {
+            tally.add(Runner::run(workspace, step));
+        }
+    }
+    tally
+}
+
+fn conclude(tally: &Tally, allowed: Skips) -> Result<()> {
+    let (summary, is_green) = tally.summary(allowed);
+    println!("\n{summary}");
+    if !is_green {
+        // Not an `Err`, whose message would follow the closing line.
+        std::process::exit(1);
+    }
+    Ok(())
+}

@@ -1,0 +1,108 @@
+//! Runs the commands of a step, and counts their results.
+
+use std::io::{self, BufRead, BufReader};
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::steps::Step;
+use crate::tally::Tally;
+use crate::test_output::TestOutput;
+use crate::workspace::Workspace;
+
+/// What a step works with. A failure that it records lets the step go on.
+pub struct Runner<'a> {
+    pub workspace: &'a Workspace,
+    step: &'static str,
+    tally: Tally,
+}
+
+impl<'a> Runner<'a> {
+    pub fn run(workspace: &'a Workspace, step: &Step) -> Tally {
+        println!("\n== {} ==", step.name);
+        let started = Instant::now();
+        let mut runner = Self { workspace, step: step.name, tally: Tally::default() };
+        if let Err(error) = (step.run)(&mut runner) {
+            runner.record(Err(error));
+        }
+        println!("== {} took {} s ==", step.name, started.elapsed().as_secs());
+        runner.tally
+    }
+
+    /// Counts one check.
+    pub fn record(&mut self, outcome: Result<()>) {
+        match outcome {
+            Ok(()) => self.tally.passed += 1,
+            Err(error) => {
+                println!("FAILED: {error:#}");
+                self.tally.failures.push(format!("{}: {error:#}", self.step));
+            }
+        }
+    }
+
+    /// Counts a command as one check.
+    pub fn check(&mut self, command: &mut Command) {
+        self.record(execute(command));
+    }
+
+    /// Counts the tests that `cargo test` or `pytest -rsfE` runs. Running none is a failure.
+    pub fn test(&mut self, mut command: Command) -> Result<()> {
+        // Else libtest would hide the `SKIP` line of a test that it calls passed.
+        command.env("RUST_TEST_NOCAPTURE", "1");
+        let (shown, mut output) = (announce(&command), TestOutput::default());
+        let status = each_line(command, |line| {
+            println!("{line}");
+            output.read(line);
+        })?;
+        let tally = output.finish();
+        let (is_explained, ran_nothing) = (!tally.failures.is_empty(), tally.is_empty());
+        self.tally.add(tally);
+        if !status.success() && !is_explained {
+            self.record(require(status, &shown));
+        } else if ran_nothing {
+            self.record(Err(anyhow::anyhow!("`{shown}` ran no test")));
+        }
+        Ok(())
+    }
+}
+
+/// Runs a command that must succeed.
+pub fn execute(command: &mut Command) -> Result<()> {
+    let shown = announce(command);
+    require(command.status().with_context(|| format!("starting `{shown}`"))?, &shown)
+}
+
+/// The standard output of a command that must succeed.
+pub fn output_of(command: &mut Command) -> Result<String> {
+    let shown = announce(command);
+    let output = command.stderr(Stdio::inherit()).output();
+    let output = output.with_context(|| format!("starting `{shown}`"))?;
+    require(output.status, &shown)?;
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+/// Passes on both of a command's outputs, in the order of their writing.
+pub fn each_line(mut command: Command, mut visit: impl FnMut(&str)) -> Result<ExitStatus> {
+    let (reader, writer) = io::pipe()?;
+    let child = command.stdout(writer.try_clone()?).stderr(writer).spawn();
+    let mut child = child.with_context(|| format!("starting {:?}", command.get_program()))?;
+    // It has our copies of the writing end, which would keep the pipe open.
+    drop(command);
+    for line in BufReader::new(reader).split(b'\n') {
+        visit(&String::from_utf8_lossy(&line?));
+    }
+    Ok(child.wait()?)
+}
+
+fn announce(command: &Command) -> String {
+    let words = [command.get_program()].into_iter().chain(command.get_args());
+    let shown = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
+    println!("$ {shown}");
+    shown
+}
+
+fn require(status: ExitStatus, shown: &str) -> Result<()> {
+    ensure!(status.success(), "`{shown}` ended with {status}");
+    Ok(())
+}

@@ -1,0 +1,57 @@
+//! Formatting, lints and documentation, with warnings denied.
+
+use std::process::Command;
+
+use anyhow::Result;
+
+use super::loom;
+use crate::runner::Runner;
+use crate::workspace::{BENCH, FACADE};
+
+pub fn rustfmt(runner: &mut Runner) -> Result<()> {
+    runner.check(&mut runner.workspace.cargo("fmt --all --check"));
+    Ok(())
+}
+
+/// Every clippy run has the same flags, so that none undoes another's cache.
+fn deny_warnings(runner: &mut Runner, mut clippy: Command) {
+    runner.check(clippy.args(["--", "--deny", "warnings"]));
+}
+
+pub fn clippy(runner: &mut Runner) -> Result<()> {
+    deny_warnings(runner, runner.workspace.cargo_everywhere("clippy --all-targets"));
+    deny_warnings(
+        runner,
+        loom::cargo(runner.workspace, "clippy --lib --profile test", &loom::CRATES)?,
+    );
+    Ok(())
+}
+
+/// Without its tests or its neighbours, whose dependencies could hide a missing feature.
+pub fn each_crate(runner: &mut Runner) -> Result<()> {
+    for package in runner.workspace.packages() {
+        deny_warnings(
+            runner,
+            runner.workspace.cargo(&format!("clippy --package {}", package.name)),
+        );
+    }
+    Ok(())
+}
+
+pub fn each_feature(runner: &mut Runner) -> Result<()> {
+    let alone = runner.workspace.facade_features().into_iter();
+    let alone = alone.map(|feature| format!("--no-default-features --features {feature}"));
+    for features in
+        ["--no-default-features", "--all-features"].map(String::from).into_iter().chain(alone)
+    {
+        let words = format!("clippy --all-targets --package {FACADE} {features}");
+        deny_warnings(runner, runner.workspace.cargo(&words));
+    }
+    Ok(())
+}
+
+pub fn rustdoc(runner: &mut Runner) -> Result<()> {
+    let mut command = runner.workspace.cargo_everywhere("doc --no-deps");
+    runner.check(command.args(["--exclude", BENCH]).env("RUSTDOCFLAGS", "--deny warnings"));
+    Ok(())
+}

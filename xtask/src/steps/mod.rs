@@ -1,0 +1,43 @@
+//! The steps of `test` and `ci`. A new one is a function and a line here; it is then also a job on
+//! GitHub. What it needs from the system goes in `ci/setup.sh`.
+
+mod dependencies;
+mod lints;
+mod loom;
+mod tests;
+
+use anyhow::Result;
+
+use crate::runner::Runner;
+
+/// Run by `cargo xtask test` and by `cargo xtask ci`.
+pub const TESTS: &[Step] = &[step("rust", tests::rust), step("loom", loom::models)];
+
+/// Run by `cargo xtask ci` alone.
+pub const CHECKS: &[Step] = &[
+    step("rustfmt", lints::rustfmt),
+    step("dependencies", dependencies::check),
+    step("clippy", lints::clippy),
+    step("crates", lints::each_crate),
+    step("features", lints::each_feature),
+    step("rustdoc", lints::rustdoc),
+    step("bench", tests::bench),
+];
+
+pub struct Step {
+    pub name: &'static str,
+    /// An error counts as one failure.
+    pub run: fn(&mut Runner) -> Result<()>,
+}
+
+const fn step(name: &'static str, run: fn(&mut Runner) -> Result<()>) -> Step {
+    Step { name, run }
+}
+
+pub fn all() -> impl Iterator<Item = &'static Step> {
+    CHECKS.iter().chain(TESTS)
+}
+
+pub fn names(steps: impl IntoIterator<Item = &'static Step>) -> Vec<&'static str> {
+    steps.into_iter().map(|step| step.name).collect()
+}

@@ -1,0 +1,75 @@
+//! What passed, failed and was skipped.
+
+use serde::{Deserialize, Serialize};
+
+/// Which skips a run may have.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Skips {
+    Any,
+    OnlyForGpu,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Skip {
+    pub test: String,
+    pub reason: String,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Tally {
+    pub passed: usize,
+    pub failures: Vec<String>,
+    pub skips: Vec<Skip>,
+}
+
+impl Tally {
+    pub fn add(&mut self, other: Self) {
+        self.passed += other.passed;
+        self.failures.extend(other.failures);
+        self.skips.extend(other.skips);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.passed == 0 && self.failures.is_empty() && self.skips.is_empty()
+    }
+
+    /// The closing lines, and whether all is well. A skip that is not allowed is a failure.
+    pub fn summary(&self, allowed: Skips) -> (String, bool) {
+        let (mut lines, mut failures) = (Vec::new(), self.failures.clone());
+        for Skip { test, reason } in &self.skips {
+            if allowed == Skips::Any || reason.starts_with("needs a GPU") {
+                lines.push(format!("skipped {test}: {reason}"));
+            } else {
+                failures.push(format!("{test} may skip only if it needs a GPU, not for: {reason}"));
+            }
+        }
+        let (passed, failed, skipped) = (self.passed, failures.len(), lines.len());
+        lines.extend(failures.iter().map(|failure| format!("FAILED {failure}")));
+        lines.push(format!("{passed} passed, {failed} failed, {skipped} skipped"));
+        (lines.join("\n"), failed == 0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_skip(reason: &str) -> Tally {
+        let skips = vec![Skip { test: "copies".into(), reason: reason.into() }];
+        Tally { passed: 2, failures: Vec::new(), skips }
+    }
+
+    #[test]
+    fn a_missing_gpu_is_listed_and_allowed() {
+        let expected = "skipped copies: needs a GPU\n2 passed, 0 failed, 1 skipped";
+        assert_eq!(with_skip("needs a GPU").summary(Skips::OnlyForGpu), (expected.into(), true));
+    }
+
+    #[test]
+    fn any_other_skip_fails_only_ci() {
+        let tally = with_skip("needs root");
+        assert!(tally.summary(Skips::Any).1);
+        let (summary, is_green) = tally.summary(Skips::OnlyForGpu);
+        assert!(!is_green && summary.ends_with("needs root\n2 passed, 1 failed, 0 skipped"));
+    }
+}

@@ -1,0 +1,63 @@
+//! What `cargo metadata` says, so that a new crate or feature needs no edit here.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use cargo_metadata::{Metadata, MetadataCommand, Package};
+
+pub const FACADE: &str = "tensorlend";
+pub const BENCH: &str = "tensorlend-bench";
+
+pub struct Workspace(Metadata);
+
+impl Workspace {
+    pub fn load() -> Result<Self> {
+        Ok(Self(MetadataCommand::new().no_deps().exec().context("reading the workspace")?))
+    }
+
+    pub fn root(&self) -> &Path {
+        self.0.workspace_root.as_std_path()
+    }
+
+    /// A directory under `target` for what the tasks make.
+    pub fn scratch(&self) -> Result<PathBuf> {
+        let path = self.0.target_directory.as_std_path().join("xtask");
+        fs::create_dir_all(&path).with_context(|| format!("creating {}", path.display()))?;
+        Ok(path)
+    }
+
+    pub fn packages(&self) -> &[Package] {
+        &self.0.packages
+    }
+
+    /// The facade's features, without `default`.
+    pub fn facade_features(&self) -> Vec<&str> {
+        let facade = self.packages().iter().filter(|package| package.name == FACADE);
+        let features = facade.flat_map(|package| package.features.keys().map(String::as_str));
+        features.filter(|&feature| feature != "default").collect()
+    }
+
+    /// `cargo` in the root, with `words` split at spaces.
+    pub fn cargo(&self, words: &str) -> Command {
+        let mut command = Command::new("cargo");
+        command.current_dir(self.root()).args(words.split_whitespace());
+        command
+    }
+
+    /// [`Workspace::cargo`] on every crate, with all of the facade's features.
+    pub fn cargo_everywhere(&self, words: &str) -> Command {
+        let mut command = self.cargo(words);
+        command.arg("--workspace");
+        for feature in self.facade_features() {
+            command.arg(format!("--features={FACADE}/{feature}"));
+        }
+        command
+    }
+}
+
+/// Whether users get the crate.
+pub fn is_shipped(package: &Package) -> bool {
+    package.publish.as_ref().is_none_or(|registries| !registries.is_empty())
+}
