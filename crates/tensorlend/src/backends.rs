@@ -1,0 +1,21 @@
+//! The back ends that features bring in.
+
+use storage_core::Result;
+use storage_core::backend::backend;
+
+/// A back end's name, and the call that registers it.
+type BuiltIn = (&'static str, fn() -> Result<()>);
+
+/// One entry for each device feature, under its `cfg`.
+const BUILT_IN: &[BuiltIn] = &[];
+
+/// Registers the back end of each device feature that is on. The host's is always there.
+///
+/// This starts no driver, so it works on a machine without one. A name that is already registered
+/// is left as it is, so any thread may call this any number of times.
+pub fn register_backends() -> Result<()> {
+    BUILT_IN.iter().try_for_each(|(name, register)| match register() {
+        Err(_) if backend(name).is_ok() => Ok(()),
+        outcome => outcome,
+    })
+}

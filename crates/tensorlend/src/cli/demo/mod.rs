@@ -1,0 +1,58 @@
+//! `tensorlend demo`. This process only directs, so that the lender can exit before the end.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `script` | The steps, their checks and their output |
+//! | `worker` | Starting a process, and both sides of giving it orders |
+//! | `control` | The socket that orders travel on |
+//! | `lender`, `consumer` | What the processes do |
+//! | `memory` | A process's share of memory |
+//! | `sample` | The model for a run without a file |
+
+mod consumer;
+mod control;
+mod lender;
+mod memory;
+mod sample;
+mod script;
+mod worker;
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use storage_core::Device;
+
+use sample::Sample;
+use script::Script;
+pub(super) use worker::{WORKER_COMMAND, work};
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// A safetensors file [default: a small generated model]
+    file: Option<PathBuf>,
+    /// Where to load it; `tensorlend doctor` lists the devices
+    #[arg(long, value_name = "D", default_value = "cpu")]
+    device: String,
+    /// How many processes borrow it: one to be killed, and at least one to survive
+    #[arg(long, value_name = "N", default_value_t = 4)]
+    #[arg(value_parser = clap::value_parser!(u8).range(2..=64))]
+    consumers: u8,
+}
+
+pub(super) fn run(arguments: &Arguments, relaunch: &[OsString], out: &mut dyn Write) -> Result<()> {
+    let device: Device = arguments.device.parse()?;
+    let sample;
+    let (file, title) = match &arguments.file {
+        Some(file) => (file, file.display().to_string()),
+        None => {
+            sample = Sample::generate()?;
+            (&sample.path, "a generated model".to_owned())
+        }
+    };
+    let contents = storage_checkpoint::inspect(file)?;
+    let bytes = contents.entries.iter().map(|entry| entry.nbytes()).sum();
+    let (tensors, consumers) = (contents.entries.len(), arguments.consumers.into());
+    Script { file, title, tensors, bytes, device, consumers, relaunch, out }.play()
+}

@@ -1,0 +1,193 @@
+//! The demo's steps. A step prints its line only once its checks have held.
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use rustix::process::Signal;
+use serde::de::DeserializeOwned;
+use storage_core::Device;
+
+use super::lender::{HandOff, INPUTS};
+use super::memory::Memory;
+use super::worker::{Order, Worker};
+use crate::cli::units::{count, size, time};
+
+/// The copy is only for comparison, and must not double a large model's memory.
+const LARGEST_COPY: usize = 1 << 30;
+
+pub(super) struct Script<'a> {
+    pub file: &'a Path,
+    pub title: String,
+    pub tensors: usize,
+    pub bytes: usize,
+    pub device: Device,
+    pub consumers: usize,
+    pub relaunch: &'a [OsString],
+    pub out: &'a mut dyn Write,
+}
+
+struct Cast {
+    lender: Worker,
+    consumers: Vec<Worker>,
+}
+
+impl Script<'_> {
+    pub fn play(mut self) -> Result<()> {
+        let mut cast = Cast { lender: self.load()?, consumers: Vec::new() };
+        let alone = cast.memory()?;
+        for number in 1..=self.consumers {
+            cast.consumers.push(Worker::start(format!("consumer {number}"), self.relaunch)?);
+        }
+        let idle = cast.memory()?;
+        let hand_off = self.lend(&mut cast)?;
+        self.verify(&mut cast.consumers)?;
+        self.say(
+            "verify",
+            format!("{} consumers each match the file, byte for byte", self.consumers),
+        )?;
+        self.compare_memory(alone, idle, cast.memory()?)?;
+        self.compare_time(&mut cast, hand_off.took)?;
+        self.kill(&mut cast)?;
+        self.outlive(cast, hand_off.caveat)?;
+        Ok(writeln!(self.out, "\nEvery check held.")?)
+    }
+
+    fn say(&mut self, step: &str, text: String) -> Result<()> {
+        Ok(writeln!(self.out, "{step:<9} {text}")?)
+    }
+
+    fn load(&mut self) -> Result<Worker> {
+        let mut lender = Worker::start("the lender".into(), self.relaunch)?;
+        let order = Order::Load { file: self.file.into(), device: self.device.to_string() };
+        let took: Duration = lender.ask(&order)?;
+        let (tensors, bytes) = (count(self.tensors, "tensor"), size(self.bytes));
+        self.say("model", format!("{}: {tensors}, {bytes}", self.title))?;
+        let (device, pid) = (self.device, lender.pid());
+        self.say("load", format!("{} onto {device}, by the lender (pid {pid})", time(took)))?;
+        Ok(lender)
+    }
+
+    /// Returns the hand-off that took the median time.
+    fn lend(&mut self, cast: &mut Cast) -> Result<HandOff> {
+        let mut hand_offs = Vec::<HandOff>::new();
+        for consumer in 0..self.consumers {
+            let (one, other) = storage_channel::pair()?;
+            let (lend, borrow) =
+                ((Order::Lend, one.unused_fd()?), (Order::Borrow, other.unused_fd()?));
+            // Our copies of the ends would hide a worker's death from its partner.
+            drop((one, other));
+            hand_offs.push(cast.together(lend, consumer, borrow)?);
+        }
+        let copies: usize = hand_offs.iter().map(|hand_off| hand_off.copies).sum();
+        ensure!(copies == 0 || !self.device.is_host(), "{copies} host tensors were copied");
+        let reason = hand_offs.iter().find_map(|hand_off| hand_off.copy_reason.clone());
+        hand_offs.sort_by_key(|hand_off| hand_off.took);
+        let median = hand_offs.swap_remove(hand_offs.len() / 2);
+        let how = match (reason, &median.route) {
+            (Some(reason), _) => format!("as {copies} staged copies, because {reason}"),
+            (None, Some(route)) => format!("by route {route}, with no copy"),
+            (None, None) => "with nothing to map".into(),
+        };
+        let pids: Vec<_> = cast.consumers.iter().map(|worker| worker.pid().to_string()).collect();
+        self.say("lend", format!("to {} consumers (pids {}) {how}", pids.len(), pids.join(" ")))?;
+        for (route, reason) in &median.passed_over {
+            self.say("", format!("passed over {route}: {reason}"))?;
+        }
+        Ok(median)
+    }
+
+    fn verify(&self, consumers: &mut [Worker]) -> Result<()> {
+        let order = Order::Verify { file: self.file.into() };
+        consumers.iter().try_for_each(|consumer| consumer.tell(&order, None))?;
+        consumers.iter_mut().try_for_each(Worker::hear)
+    }
+
+    /// The figures are of the lender alone, with consumers that hold nothing, and at the end.
+    fn compare_memory(&mut self, alone: Memory, idle: Memory, shared: Memory) -> Result<()> {
+        let (consumers, total) = (self.consumers, size(shared.total));
+        let processes = consumers + 1;
+        if !self.device.is_host() {
+            let text = format!("{total} of host memory (PSS) in {processes} processes");
+            return self.say("memory", format!("{text}; the device's is not measured"));
+        }
+        let growth = shared.data.saturating_sub(idle.data);
+        // Rings, buffers and a record per tensor do not shrink with the model.
+        let allowed = self.bytes / 20 + processes * ((4 << 20) + 1024 * self.tensors);
+        ensure!(growth <= allowed, "lending took {} of memory, as if it copied", size(growth));
+        let added = shared.total.saturating_sub(alone.total);
+        let copy_each = size(idle.total + consumers * self.bytes);
+        let text = format!("{total} (PSS) in {processes} processes; {copy_each} with a copy each");
+        self.say("memory", text)?;
+        let percent = 100.0 * added as f64 / alone.total.max(1) as f64;
+        self.say("", format!("the consumers add {}, or {percent:.1}%, to one copy", size(added)))
+    }
+
+    fn compare_time(&mut self, cast: &mut Cast, lent: Duration) -> Result<()> {
+        let (bytes, (one, other)) = (self.bytes.min(LARGEST_COPY), UnixStream::pair()?);
+        let send = (Order::SendCopy { bytes }, one.into());
+        let copied: Duration =
+            cast.together(send, 0, (Order::ReceiveCopy { bytes }, other.into()))?;
+        let what = match bytes == self.bytes {
+            true => "a copy".to_owned(),
+            false => format!("a copy of the first {}", size(bytes)),
+        };
+        self.say(
+            "hand-off",
+            format!("{}; {what} through a socket takes {}", time(lent), time(copied)),
+        )
+    }
+
+    fn kill(&mut self, cast: &mut Cast) -> Result<()> {
+        let (mut victim, start) = (cast.consumers.remove(0), Instant::now());
+        let (status, name) = (victim.kill()?, &victim.name);
+        ensure!(status.signal() == Some(Signal::KILL.as_raw()), "{name} ended early ({status})");
+        cast.lender.ask::<()>(&Order::Reclaim { consumer: 0 })?;
+        let back = format!("its {INPUTS} private loans were back in {}", time(start.elapsed()));
+        self.say("kill", format!("SIGKILL to {name}: {back}, and no others"))
+    }
+
+    fn outlive(&mut self, cast: Cast, caveat: Option<String>) -> Result<()> {
+        let Cast { lender, mut consumers } = cast;
+        let (fate, lingering) = match caveat {
+            None => ("the lender has exited".to_owned(), lender.dismiss().map(|()| None)?),
+            Some(caveat) => {
+                (format!("not tried, given the route's caveat ({caveat})"), Some(lender))
+            }
+        };
+        self.verify(&mut consumers)?;
+        let survivors = count(consumers.len(), "survivor");
+        consumers.into_iter().chain(lingering).try_for_each(Worker::dismiss)?;
+        self.say("exit", format!("{fate}; the data of {survivors} still matches the file"))
+    }
+}
+
+impl Cast {
+    fn memory(&mut self) -> Result<Memory> {
+        let mut workers = self.consumers.iter_mut().chain([&mut self.lender]);
+        workers
+            .try_fold(Memory::default(), |sum, worker| Ok(sum.plus(worker.ask(&Order::Measure)?)))
+    }
+
+    /// Has the lender and a consumer each obey an order on its end of a socket.
+    fn together<T: DeserializeOwned>(
+        &mut self,
+        (lenders_order, lenders_end): (Order, OwnedFd),
+        consumer: usize,
+        (consumers_order, consumers_end): (Order, OwnedFd),
+    ) -> Result<T> {
+        let consumer = &mut self.consumers[consumer];
+        consumer.tell(&consumers_order, Some(consumers_end))?;
+        self.lender.tell(&lenders_order, Some(lenders_end))?;
+        match (self.lender.hear(), consumer.hear::<()>()) {
+            // One failure causes the other, and either may be the first.
+            (Err(one), Err(other)) => bail!("{one:#}; {other:#}"),
+            (outcome, partners) => partners.and(outcome),
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! `tensorlend doctor`: one report, printed as text or as JSON.
+
+mod backends;
+mod system;
+
+use std::fmt;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use serde::Serialize;
+use storage_channel::{Error, Options};
+use storage_core::transport::WIRE_VERSION;
+
+use backends::Backend;
+use system::Fact;
+
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+    /// Also check that a live listener of this wire version is at PATH
+    #[arg(long, value_name = "PATH")]
+    socket: Option<PathBuf>,
+}
+
+#[derive(Serialize)]
+struct Report {
+    version: &'static str,
+    wire_version: u32,
+    system: Vec<Fact>,
+    backends: Vec<Backend>,
+    socket: Option<Socket>,
+}
+
+#[derive(Serialize)]
+struct Socket {
+    path: String,
+    error: Option<String>,
+}
+
+pub(super) fn run(arguments: &Arguments, out: &mut dyn Write) -> Result<()> {
+    let socket = arguments.socket.as_deref().map(|path| Socket {
+        path: path.display().to_string(),
+        error: greet(path).err().map(|error| error.to_string()),
+    });
+    let socket_error = socket.as_ref().and_then(|socket| socket.error.clone());
+    if let (Some(error), false) = (&socket_error, arguments.json) {
+        bail!("{error}");
+    }
+    let report = Report {
+        version: env!("CARGO_PKG_VERSION"),
+        wire_version: WIRE_VERSION,
+        system: system::facts(),
+        backends: backends::survey(),
+        socket,
+    };
+    match arguments.json {
+        true => writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?,
+        false => write!(out, "{report}")?,
+    }
+    match report.system.iter().find_map(Fact::failure).or(socket_error) {
+        Some(error) => bail!("{error}"),
+        None => Ok(()),
+    }
+}
+
+/// Shakes hands with the listener at `path`, which sees a client that sends nothing.
+fn greet(path: &Path) -> Result<()> {
+    let (place, seconds) = (path.display(), ANSWER_TIMEOUT.as_secs());
+    // Nothing is lent, so whose listener it is does not matter. A timeout of zero keeps a full
+    // backlog from blocking us.
+    let connection = Options::new().allow_any_user().connect_timeout(path, Duration::ZERO);
+    let outcome = connection.and_then(|connection| connection.wait_for_peer(ANSWER_TIMEOUT));
+    outcome.map_err(|error| match error {
+        Error::NoListener { .. } => error.into(),
+        Error::Timeout => anyhow!(
+            "the listener at {place} did not answer within {seconds} s; it is stopped, not \
+             accepting, or another program's"
+        ),
+        error => anyhow!("cannot use the listener at {place}: {error}"),
+    })
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "tensorlend {}, wire version {}", self.version, self.wire_version)?;
+        writeln!(f, "\nSystem")?;
+        self.system.iter().try_for_each(|fact| fact.fmt(f))?;
+        writeln!(f, "\nDevices")?;
+        self.backends.iter().try_for_each(|backend| backend.fmt(f))?;
+        let Some(Socket { path, .. }) = &self.socket else { return Ok(()) };
+        writeln!(f, "\nSocket")?;
+        row(f, "ok", path, "a live listener of this wire version")
+    }
+}
+
+fn row(f: &mut fmt::Formatter<'_>, mark: &str, name: &str, text: &str) -> fmt::Result {
+    writeln!(f, "  {mark:<4}  {name:<17} {text}")
+}

@@ -1,0 +1,136 @@
+//! The facts about the kernel and this process's limits that matter to lending.
+
+use std::os::fd::AsRawFd;
+use std::{fmt, fs};
+
+use rustix::process::{Resource, getrlimit};
+use serde::Serialize;
+use storage_core::Pool;
+use storage_core::host::{huge_pages, memfd};
+
+use super::row;
+use crate::cli::units::size;
+
+const USUAL_DESCRIPTOR_LIMIT: u64 = 1024;
+const USUAL_MAP_COUNT: u64 = 65_530;
+
+#[derive(Serialize)]
+pub(super) struct Fact {
+    name: &'static str,
+    status: Status,
+    detail: String,
+    /// The figure in `detail`, if it has one.
+    value: Option<u64>,
+    remedy: Option<&'static str>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    /// Lending works, but slower or on a smaller scale.
+    Warning,
+    /// Lending does not work.
+    Failed,
+}
+
+impl Fact {
+    fn new(name: &'static str, detail: impl ToString, value: Option<u64>) -> Self {
+        Self { name, status: Status::Ok, detail: detail.to_string(), value, remedy: None }
+    }
+
+    fn marked(self, status: Status, remedy: &'static str) -> Self {
+        Self { status, remedy: Some(remedy), ..self }
+    }
+
+    /// A trial, whose failure has the given status and remedy.
+    fn tried(
+        name: &'static str,
+        outcome: anyhow::Result<()>,
+        status: Status,
+        remedy: &'static str,
+    ) -> Self {
+        match outcome {
+            Ok(()) => Self::new(name, "available", None),
+            Err(error) => Self::new(name, error, None).marked(status, remedy),
+        }
+    }
+
+    fn at_least(name: &'static str, value: u64, usual: u64, remedy: &'static str) -> Self {
+        let fact = Self::new(name, value, Some(value));
+        if value < usual { fact.marked(Status::Warning, remedy) } else { fact }
+    }
+
+    pub fn failure(&self) -> Option<String> {
+        let Self { name, detail, .. } = self;
+        (self.status == Status::Failed).then(|| format!("cannot lend here: {name}: {detail}"))
+    }
+}
+
+pub(super) fn facts() -> Vec<Fact> {
+    let kernel = rustix::system::uname();
+    let (release, machine) =
+        (kernel.release().to_string_lossy(), kernel.machine().to_string_lossy());
+    let budget = Pool::host().stats().budget;
+    let budget_detail = format!("{} for each host pool", size(budget));
+    vec![
+        Fact::new("kernel", format!("Linux {release} on {machine}"), None),
+        Fact::tried(
+            "memfd",
+            memfd::create("tensorlend-probe", 4096).map(drop).map_err(Into::into),
+            Status::Failed,
+            "allow memfd_create and file seals in the sandbox, and lift any limit named above",
+        ),
+        Fact::tried("/proc reopen", reopen(), Status::Failed, "mount procfs at /proc"),
+        Fact::tried(
+            "huge pages",
+            huge_pages().map_err(Into::into),
+            Status::Warning,
+            "fresh memory is slower without them; use Linux 6.1 or later, with \
+             /sys/kernel/mm/transparent_hugepage/shmem_enabled not set to deny",
+        ),
+        descriptor_limit(),
+        map_count(),
+        Fact::new("default budget", budget_detail, Some(budget as u64)),
+    ]
+}
+
+/// Leases need a second open file description of a memfd.
+fn reopen() -> anyhow::Result<()> {
+    let fd = memfd::create("tensorlend-probe", 0)?;
+    let path = format!("/proc/thread-self/fd/{}", fd.as_raw_fd());
+    Ok(fs::File::options().read(true).write(true).open(path).map(drop)?)
+}
+
+fn descriptor_limit() -> Fact {
+    const NAME: &str = "descriptor limit";
+    let remedy = "each connection and segment takes a few; for many peers, raise `ulimit -n`";
+    match getrlimit(Resource::Nofile).current {
+        Some(limit) => Fact::at_least(NAME, limit, USUAL_DESCRIPTOR_LIMIT, remedy),
+        None => Fact::new(NAME, "unlimited", None),
+    }
+}
+
+fn map_count() -> Fact {
+    const NAME: &str = "vm.max_map_count";
+    let remedy = "each connection and segment takes a few; run `sysctl vm.max_map_count=65530`";
+    let text = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
+    match text.trim().parse() {
+        Ok(count) => Fact::at_least(NAME, count, USUAL_MAP_COUNT, remedy),
+        Err(_) => {
+            Fact::new(NAME, "unknown", None).marked(Status::Warning, "make /proc/sys readable")
+        }
+    }
+}
+
+impl fmt::Display for Fact {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mark = match self.status {
+            Status::Ok => "ok",
+            Status::Warning => "warn",
+            Status::Failed => "FAIL",
+        };
+        row(f, mark, self.name, &self.detail)?;
+        self.remedy.map_or(Ok(()), |remedy| row(f, "", "", remedy))
+    }
+}

@@ -1,0 +1,72 @@
+//! The command line, callable from any program.
+
+mod demo;
+mod doctor;
+mod units;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use clap::{Parser, Subcommand};
+
+/// Lends tensor storage between processes on one Linux host, without a copy
+#[derive(Parser)]
+#[command(name = "tensorlend", bin_name = "tensorlend", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Load a model once, lend it to other processes, and kill one of them
+    Demo(demo::Arguments),
+    /// Report what works on this machine, and what to do about the rest
+    Doctor(doctor::Arguments),
+    #[command(name = demo::WORKER_COMMAND, hide = true)]
+    DemoWorker,
+}
+
+/// Runs the `tensorlend` command and returns its exit status: 0, 1 after a failure, or 2 after
+/// wrong usage. It prints to the standard streams, and never ends the process.
+///
+/// `args` starts with the program's name, as [`std::env::args_os`] does. `relaunch` is the program
+/// and leading arguments that reach this function in a new process, such as
+/// `["python3", "-m", "tensorlend"]`. The demo starts its processes that way, and talks to them on
+/// their standard input.
+pub fn run(
+    args: impl IntoIterator<Item = impl Into<OsString>>,
+    relaunch: impl IntoIterator<Item = impl Into<OsString>>,
+) -> u8 {
+    let relaunch: Vec<OsString> = relaunch.into_iter().map(Into::into).collect();
+    let status = match Arguments::try_parse_from(args.into_iter().map(Into::<OsString>::into)) {
+        Ok(arguments) => execute(arguments.command, &relaunch).map_or_else(report, |()| 0),
+        Err(usage) => {
+            let _ = usage.print();
+            if usage.use_stderr() { 2 } else { 0 }
+        }
+    };
+    // A host program that is not Rust does not flush Rust's buffer when it exits.
+    let _ = io::stdout().flush();
+    status
+}
+
+fn execute(command: Command, relaunch: &[OsString]) -> anyhow::Result<()> {
+    crate::register_backends()?;
+    match command {
+        Command::Demo(arguments) => demo::run(&arguments, relaunch, &mut io::stdout()),
+        Command::Doctor(arguments) => doctor::run(&arguments, &mut io::stdout()),
+        Command::DemoWorker => demo::work(),
+    }
+}
+
+fn report(error: anyhow::Error) -> u8 {
+    // The reader of our output has left, as `head` does.
+    let is_unheard = error.chain().len() == 1
+        && error.downcast_ref().is_some_and(|e: &io::Error| e.kind() == io::ErrorKind::BrokenPipe);
+    if !is_unheard {
+        let line = format!("{error:#}").replace(char::is_control, " ");
+        let _ = writeln!(io::stderr(), "tensorlend: {line}");
+    }
+    1
+}

@@ -1,0 +1,19 @@
+/// The result of code that calls into several of the crates.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Any of the crates' errors, so that `?` works across them.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// From a pool, a storage, a tensor or a device.
+    #[error(transparent)]
+    Storage(#[from] storage_core::Error),
+
+    /// From a connection or a listener.
+    #[error(transparent)]
+    Channel(#[from] storage_channel::Error),
+
+    /// From a checkpoint.
+    #[error(transparent)]
+    Checkpoint(#[from] storage_checkpoint::Error),
+}

@@ -1,0 +1,39 @@
+//! Lends tensor storage between processes on one Linux host: no copy, any device, and nothing
+//! leaks, hangs or goes bad when a process is killed.
+//!
+//! ```
+//! use tensorlend::{Message, Pool, Tensor};
+//!
+//! let (here, there) = tensorlend::pair()?;
+//! let tensor = Tensor::from_slice(&Pool::host(), &[1.0f32, 2.0, 3.0], &[3])?;
+//! here.send(&Message::from(tensor))?;
+//! assert_eq!(there.recv()?.tensors[0].as_slice::<f32>()?, [1.0, 2.0, 3.0]);
+//! # Ok::<(), tensorlend::Error>(())
+//! ```
+//!
+//! The everyday items are at the root. The rest is in [`storage`], [`channel`] and [`checkpoint`].
+//! Call [`register_backends`] before naming a device other than the host.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `cli` (default) | The `tensorlend` command, and the `cli` module that runs it |
+
+mod backends;
+#[cfg(feature = "cli")]
+pub mod cli;
+mod error;
+
+pub use backends::register_backends;
+pub use error::{Error, Result};
+pub use storage_channel as channel;
+pub use storage_channel::{
+    Connection, Kind, Listener, Message, Options, Receipt, Receiver, Sender, connect, listen, pair,
+};
+pub use storage_checkpoint as checkpoint;
+pub use storage_checkpoint::{Checkpoint, Loader, load};
+pub use storage_core as storage;
+pub use storage_core::{DType, Device, Handle, Pool, Sharing, Storage, StorageMut, Stream, Tensor};
+
+#[cfg(doctest)]
+#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
+struct Readme;

@@ -1,0 +1,114 @@
+//! `tensorlend doctor`, through the real binary.
+
+mod common;
+
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{fs, thread};
+
+use common::{assert_has, fails, limited, succeeds, tensorlend};
+use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
+use serde_json::Value;
+use storage_core::transport::{WIRE_VERSION, Writer};
+use tempfile::TempDir;
+
+fn socket_path() -> (TempDir, PathBuf) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("socket");
+    (folder, path)
+}
+
+fn probe(path: &Path) -> Command {
+    let mut command = tensorlend("doctor");
+    command.arg("--socket").arg(path);
+    command
+}
+
+fn bound(path: &Path) -> OwnedFd {
+    let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
+    let socket = net::socket_with(family, SocketType::SEQPACKET, flags, None).unwrap();
+    net::bind(&socket, &SocketAddrUnix::new(path).unwrap()).unwrap();
+    socket
+}
+
+fn fact<'a>(report: &'a Value, name: &str) -> &'a Value {
+    report["system"].as_array().unwrap().iter().find(|fact| fact["name"] == name).unwrap()
+}
+
+#[test]
+fn the_text_covers_the_kernel_and_the_host() {
+    let facts = ["memfd", "/proc reopen", "huge pages", "descriptor limit", "default budget"];
+    let output = succeeds(&mut tensorlend("doctor"));
+    assert_has(&output, &facts);
+    assert_has(&output, &["cpu", "host-memfd"]);
+}
+
+#[test]
+fn the_json_has_this_machines_figures() {
+    let output = succeeds(limited("-n 100", "doctor").arg("--json"));
+    let report: Value = serde_json::from_str(&output).unwrap();
+    assert_eq!(report["wire_version"], WIRE_VERSION);
+    let descriptors = fact(&report, "descriptor limit");
+    assert!(descriptors["value"] == 100 && descriptors["status"] == "warning", "{descriptors}");
+    assert_has(descriptors["remedy"].as_str().unwrap(), &["ulimit -n"]);
+    let map_count = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
+    assert_eq!(fact(&report, "vm.max_map_count")["value"].to_string(), map_count.trim());
+    assert_eq!(fact(&report, "default budget")["value"], tensorlend::Pool::host().stats().budget);
+    let route = &report["backends"][0]["devices"][0]["routes"][0];
+    assert!(route["name"] == "host-memfd" && route["error"].is_null(), "{route}");
+}
+
+#[test]
+fn a_machine_that_cannot_lend_fails() {
+    let output = fails(&mut limited("-f 0", "doctor"), &["cannot lend here", "ulimit -f"]);
+    assert_has(&output, &["FAIL  memfd"]);
+}
+
+#[test]
+fn a_live_listener_passes() {
+    let (_folder, path) = socket_path();
+    let listener = tensorlend::listen(&path).unwrap();
+    let server = thread::spawn(move || listener.accept().unwrap().recv());
+    assert_has(&succeeds(&mut probe(&path)), &["a live listener"]);
+    assert!(matches!(server.join().unwrap(), Err(tensorlend::channel::Error::Closed)));
+}
+
+#[test]
+fn a_missing_or_dead_socket_gives_one_line() {
+    let (_folder, path) = socket_path();
+    let parts = ["nothing is listening", path.to_str().unwrap()];
+    assert_eq!(fails(&mut probe(&path), &parts), "");
+    drop(bound(&path));
+    assert_eq!(fails(&mut probe(&path), &parts), "");
+    let report: Value = serde_json::from_str(&fails(probe(&path).arg("--json"), &parts)).unwrap();
+    assert_has(report["socket"]["error"].as_str().unwrap(), &parts);
+}
+
+#[test]
+fn a_listener_that_never_accepts_gives_one_line() {
+    let (_folder, path) = socket_path();
+    let _listener = tensorlend::listen(&path).unwrap();
+    fails(&mut probe(&path), &["did not answer"]);
+}
+
+#[test]
+fn another_wire_version_or_program_gives_one_line() {
+    let mut newer = b"tensorlend".to_vec();
+    newer.put(u64::from(WIRE_VERSION) + 1);
+    let versions = format!("version {} and this process uses {WIRE_VERSION}", WIRE_VERSION + 1);
+    for (greeting, cause) in
+        [(newer, &*versions), (b"220 ready".into(), "not come from tensorlend")]
+    {
+        let (_folder, path) = socket_path();
+        let listener = bound(&path);
+        net::listen(&listener, 1).unwrap();
+        let server = thread::spawn(move || {
+            let client = net::accept_with(&listener, SocketFlags::CLOEXEC).unwrap();
+            net::send(&client, &greeting, SendFlags::NOSIGNAL).unwrap();
+            client
+        });
+        assert_eq!(fails(&mut probe(&path), &[path.to_str().unwrap(), cause]), "");
+        server.join().unwrap();
+    }
+}
