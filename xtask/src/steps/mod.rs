@@ -5,6 +5,7 @@ mod dependencies;
 mod lints;
 mod loom;
 mod tests;
+mod weakening;
 
 use anyhow::Result;
 
@@ -22,6 +23,7 @@ pub const CHECKS: &[Step] = &[
     step("features", lints::each_feature),
     step("rustdoc", lints::rustdoc),
     step("bench", tests::bench),
+    step("weakening", weakening::check),
 ];
 
 pub struct Step {
