@@ -232,12 +232,7 @@ fn a_dead_owners_segment_is_freed_after_two_processes_forwarded_it_to_each_other
         lend(&end, &numbered(&pool, MIB, 1));
         parent.linger();
     });
-    let (_mirror, end) = peer(|parent| {
-        let end = take_end(&parent);
-        loop {
-            lend(&end, &next(&end));
-        }
-    });
+    let (_mirror, end) = peer(mirror);
     let mut message = next(&from_owner);
     let mut watch = MemoryWatch::segments_of(owner.process());
     for round in 0..6 {

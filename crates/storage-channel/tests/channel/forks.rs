@@ -154,12 +154,7 @@ fn a_child_neither_uses_nor_removes_nor_prolongs_its_parents_listener() {
 }
 
 fn forks_amid_traffic_on_other_threads_lose_nothing_and_hang_nobody() {
-    let (_mirror, end) = peer(|parent| {
-        let end = take_end(&parent);
-        while let Ok(message) = end.recv() {
-            lend(&end, &message);
-        }
-    });
+    let (_mirror, end) = peer(mirror);
     let (pool, is_over) = (pool_of(64 * MIB), AtomicBool::new(false));
     let kept = numbered(&pool, KIB, 0);
     thread::scope(|scope| {

@@ -76,3 +76,11 @@ pub fn hold_one(parent: Link) {
     parent.on("drop", move || number_of(&message));
     parent.linger();
 }
+
+/// A role: sends every message back.
+pub fn mirror(parent: Link) {
+    let end = take_end(&parent);
+    while let Ok(message) = end.recv() {
+        lend(&end, &message);
+    }
+}
