@@ -24,6 +24,7 @@ mod envelope;
 mod error;
 mod listener;
 mod message;
+pub mod object;
 mod options;
 mod queue;
 mod report;
