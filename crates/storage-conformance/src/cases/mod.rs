@@ -1,0 +1,124 @@
+//! The cases, and the capability that each needs.
+
+mod adoption;
+mod identity;
+mod lifetime;
+mod memory;
+mod ordering;
+mod transfer;
+
+use crate::peer::Peer;
+use crate::protocol::{Arrival, Batch, Link, Recipe, Source};
+use crate::scene::Scene;
+use crate::{Enrolment, Outcome};
+
+pub(crate) struct Case {
+    pub name: &'static str,
+    pub run: fn(&Scene<'_>) -> Outcome,
+    applies: fn(&Enrolment) -> bool,
+}
+
+macro_rules! cases {
+    ($($applies:expr => [$($module:ident :: $case:ident),+ $(,)?]),+ $(,)?) => {
+        &[$($(Case { name: stringify!($case), run: $module::$case, applies: $applies },)+)+]
+    };
+}
+
+static CASES: &[Case] = cases! {
+    |_| true => [
+        identity::every_process_has_the_same_identity_for_the_device,
+        memory::copies_touch_exactly_their_range,
+        memory::threads_use_the_device_at_once,
+        memory::an_absurd_size_is_an_error,
+        memory::freed_memory_goes_back,
+        memory::a_checkpoint_loads,
+        memory::a_forked_child_has_the_host_and_leaves_the_device_alone,
+        transfer::tensors_cross_both_ways_by_the_expected_route,
+        transfer::strided_views_keep_their_elements,
+        transfer::strict_mode_refuses_only_copies,
+        transfer::a_queue_carries_tensors,
+        lifetime::a_message_from_a_killed_sender_arrives,
+        lifetime::held_memory_survives_its_killed_owner,
+        lifetime::held_memory_survives_its_pool,
+        lifetime::forwarded_memory_survives_the_forwarder,
+    ],
+    Enrolment::is_zero_copy => [
+        transfer::writes_are_seen_both_ways,
+        transfer::imports_count_segments_not_tensors,
+        transfer::forwarding_makes_no_copy,
+        lifetime::a_handle_holds_until_it_is_opened_or_dropped,
+        lifetime::held_memory_is_not_reused,
+        lifetime::released_memory_is_reused,
+        lifetime::a_killed_holder_gives_memory_back,
+        memory::imported_memory_is_unmapped,
+    ],
+    |it| !it.is_host() => [
+        transfer::a_message_mixes_devices,
+        transfer::a_forced_staged_copy_is_reported,
+        identity::a_map_to_the_host_is_inverted_for_replies,
+        identity::a_peer_without_the_back_end_is_an_error_until_mapped,
+    ],
+    |it| it.second_device.is_some() => [identity::a_map_to_another_device_is_inverted_for_replies],
+    |it| it.reordering.is_some() => [identity::a_peer_with_another_order_gets_the_same_device],
+    |it| it.hiding.is_some() => [identity::a_peer_without_the_device_is_an_error_until_mapped],
+    |it| it.streams.is_some() => [
+        ordering::a_read_comes_after_the_stream,
+        ordering::a_send_comes_after_the_stream,
+        ordering::a_staged_copy_comes_after_the_stream,
+        ordering::a_queued_message_comes_after_the_stream,
+        ordering::local_reuse_comes_after_the_stream,
+        ordering::work_that_a_killed_sender_never_ran_is_an_error,
+    ],
+    |it| it.streams.is_some() && it.is_zero_copy() => [
+        ordering::a_drop_returns_and_reuse_waits_for_the_receivers_stream,
+    ],
+    |it| it.streams.is_some() && it.has_device_events => [
+        ordering::with_events_neither_end_waits,
+        ordering::a_killed_sender_stalls_no_stream,
+    ],
+    |it| it.adoption.is_some() => [adoption::adopted_memory_goes_back_after_its_last_holder],
+    |it| it.unexportable.is_some() => [adoption::unexportable_memory_is_one_reported_copy],
+};
+
+pub(crate) fn of(enrolment: &Enrolment) -> impl Iterator<Item = &'static Case> {
+    CASES.iter().filter(|case| (case.applies)(enrolment))
+}
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+/// Several tensors, so that most lie at an offset in their segment.
+const FEW: &[usize] = &[4 * KIB, 100, 256 * KIB];
+
+/// Checks that every tensor came by the expected route.
+fn expect_route(scene: &Scene<'_>, arrivals: &[Arrival]) -> Outcome {
+    let expected = &scene.enrolment.route;
+    for arrival in arrivals {
+        let is_right = match scene.enrolment.is_zero_copy() {
+            true => !arrival.was_copied && arrival.route.as_ref() == Some(expected),
+            false => arrival.was_copied,
+        };
+        ensure!(is_right, "a tensor did not come by {expected}: {arrival:?}");
+    }
+    Ok(())
+}
+
+/// Makes tensors at `sender`, hands them over and drops them there.
+fn lend(
+    scene: &Scene<'_>,
+    (sender, receiver, link): (&Peer, &Peer, Link),
+    recipe: Recipe,
+) -> Outcome<Batch> {
+    let batch = scene.make(sender, recipe)?;
+    expect_route(scene, &sender.hand_to(receiver, link, batch)?)?;
+    sender.release(batch).map(|()| batch)
+}
+
+/// Overwrites whatever the pool believes to be free.
+fn churn(scene: &Scene<'_>, owner: &Peer) -> Outcome {
+    (0..3).try_for_each(|_| owner.release(scene.make(owner, Recipe::frozen(&FEW.repeat(4)))?))
+}
+
+/// Checks that an error has left the connection usable.
+fn expect_usable(scene: &Scene<'_>, (sender, receiver, link): (&Peer, &Peer, Link)) -> Outcome {
+    sender.hand_to(receiver, link, scene.make(sender, Recipe::of(Source::Host, FEW))?).map(drop)
+}

@@ -1,0 +1,127 @@
+//! Reads, sends and reuse come after the work on a stream.
+//!
+//! Work is held up by a gate that the case opens, so a correct back end passes at any speed.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use super::{FEW, lend};
+use crate::Outcome;
+use crate::peer::{Gate, Peer};
+use crate::protocol::{Arrival, Batch, Contents, Link, LinkOptions, Recipe, Request};
+use crate::scene::Scene;
+
+/// The time that a wrong back end is given to get ahead of the gate.
+const HEAD_START: Duration = Duration::from_millis(300);
+const FINAL: u8 = 0xa5;
+
+/// Has `reader` check for the final values, and only then opens the gate.
+fn check_across(gate: Gate, reader: &Peer, batch: Batch) -> Outcome {
+    reader.begin(Request::Check(batch, Contents::All(FINAL)))?;
+    sleep(HEAD_START);
+    drop(gate);
+    Ok(())
+}
+
+pub fn a_read_comes_after_the_stream(scene: &Scene<'_>) -> Outcome {
+    let owner = scene.start("owner")?;
+    let batch = scene.make(&owner, Recipe::writable(FEW))?;
+    check_across(owner.fill_late(batch, FINAL)?, &owner, batch)?;
+    owner.finish()
+}
+
+/// The later rounds are on a segment that the receiver has mapped already.
+fn fill_then_send(scene: &Scene<'_>, sender: &Peer, receiver: &Peer, link: Link) -> Outcome {
+    for _ in 0..3 {
+        let batch = scene.make(sender, Recipe::writable(FEW))?;
+        let gate = sender.fill_late(batch, FINAL)?;
+        sender.begin(Request::Send(link, batch))?;
+        receiver.begin(Request::Receive(link, batch))?;
+        check_across(gate, receiver, batch)?;
+        sender.finish::<Vec<String>>()?;
+        receiver.finish::<Vec<Arrival>>()?;
+        receiver.finish::<()>()?;
+        receiver.release(batch)?;
+        sender.release(batch)?;
+    }
+    Ok(())
+}
+
+pub fn a_send_comes_after_the_stream(scene: &Scene<'_>) -> Outcome {
+    let (sender, receiver, link) = scene.couple()?;
+    fill_then_send(scene, &sender, &receiver, link)
+}
+
+pub fn a_staged_copy_comes_after_the_stream(scene: &Scene<'_>) -> Outcome {
+    let (sender, receiver, link) =
+        scene.couple_with(LinkOptions { is_staged: true, ..LinkOptions::default() })?;
+    fill_then_send(scene, &sender, &receiver, link)
+}
+
+pub fn a_queued_message_comes_after_the_stream(scene: &Scene<'_>) -> Outcome {
+    let (producer, consumer) = (scene.start("producer")?, scene.start("consumer")?);
+    fill_then_send(scene, &producer, &consumer, scene.queue(&producer, &consumer)?)
+}
+
+/// Has `worker` drop a batch that it has work on, while `owner` makes the next.
+fn drop_while_blocked(scene: &Scene<'_>, owner: &Peer, worker: &Peer, batch: Batch) -> Outcome {
+    let next = scene.make(owner, Recipe::frozen(&[]))?;
+    let gate = worker.fill_late(batch, FINAL)?;
+    worker.release(batch)?;
+    sleep(HEAD_START);
+    // A device with one queue cannot copy until the gate opens.
+    owner.begin(Request::Make(next, Recipe::frozen(FEW)))?;
+    sleep(HEAD_START);
+    drop(gate);
+    owner.finish::<()>()?;
+    worker.tell(Request::Synchronize)?;
+    sleep(HEAD_START);
+    owner.check(next)?;
+    owner.settle_loans()
+}
+
+pub fn local_reuse_comes_after_the_stream(scene: &Scene<'_>) -> Outcome {
+    let owner = scene.start("owner")?;
+    drop_while_blocked(scene, &owner, &owner, scene.make(&owner, Recipe::writable(FEW))?)
+}
+
+pub fn a_drop_returns_and_reuse_waits_for_the_receivers_stream(scene: &Scene<'_>) -> Outcome {
+    let (owner, worker, link) = scene.couple()?;
+    let batch = lend(scene, (&owner, &worker, link), Recipe::writable(FEW))?;
+    drop_while_blocked(scene, &owner, &worker, batch)
+}
+
+/// A connection that has agreed on its route, and a batch whose fill is held up.
+fn blocked_sender(scene: &Scene<'_>) -> Outcome<(Peer, Peer, Link, Batch, Gate)> {
+    let (sender, receiver, link) = scene.couple()?;
+    lend(scene, (&sender, &receiver, link), Recipe::frozen(FEW))?;
+    let batch = scene.make(&sender, Recipe::writable(FEW))?;
+    let gate = sender.fill_late(batch, FINAL)?;
+    Ok((sender, receiver, link, batch, gate))
+}
+
+pub fn work_that_a_killed_sender_never_ran_is_an_error(scene: &Scene<'_>) -> Outcome {
+    let (sender, receiver, link, batch, _gate) = blocked_sender(scene)?;
+    sender.begin(Request::Send(link, batch))?;
+    sleep(HEAD_START);
+    sender.kill();
+    let refusal = receiver.refusal(Request::Receive(link, batch))?;
+    ensure!(refusal.is_some(), "tensors arrived whose fill never ran");
+    Ok(())
+}
+
+pub fn with_events_neither_end_waits(scene: &Scene<'_>) -> Outcome {
+    let (sender, receiver, link, batch, gate) = blocked_sender(scene)?;
+    sender.send(link, batch)?;
+    receiver.receive(link, batch)?;
+    check_across(gate, &receiver, batch)?;
+    receiver.finish()
+}
+
+pub fn a_killed_sender_stalls_no_stream(scene: &Scene<'_>) -> Outcome {
+    let (sender, receiver, link, batch, _gate) = blocked_sender(scene)?;
+    sender.send(link, batch)?;
+    receiver.receive(link, batch)?;
+    sender.kill();
+    receiver.refusal(Request::Synchronize).map(drop)
+}

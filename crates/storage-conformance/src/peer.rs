@@ -1,0 +1,193 @@
+//! One process of a case, as the case sees it.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::io::{PipeWriter, pipe};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::process::Child;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
+use serde::de::DeserializeOwned;
+
+use crate::Outcome;
+use crate::protocol::{self, Arrival, Batch, Contents, Description, Link, Recipe};
+use crate::protocol::{Reply, Request, Usage};
+
+/// How long one step may take before it counts as a hang. Loaded machines and emulators are slow.
+const STEP_LIMIT: Duration = Duration::from_secs(120);
+/// How long something that happens in the background may take.
+const SETTLING_LIMIT: Duration = Duration::from_secs(15);
+
+/// Killed when dropped.
+pub(crate) struct Peer {
+    role: &'static str,
+    process: RefCell<Child>,
+    socket: OwnedFd,
+    unanswered: RefCell<VecDeque<String>>,
+}
+
+/// Holds up a process's stream until it is dropped.
+pub(crate) struct Gate {
+    _writer: PipeWriter,
+}
+
+impl Peer {
+    /// Waits for the process to have set itself up.
+    pub fn new(role: &'static str, process: Child, socket: OwnedFd) -> Outcome<Self> {
+        let unanswered = RefCell::new(["setting up".into()].into());
+        let peer = Self { role, process: RefCell::new(process), socket, unanswered };
+        peer.finish::<()>()?;
+        Ok(peer)
+    }
+
+    /// Asks without waiting. Requests are answered in order, each by one [`Peer::finish`].
+    pub fn begin(&self, request: Request) -> Outcome {
+        self.begin_with(request, &[])
+    }
+
+    pub fn begin_with(&self, request: Request, fds: &[BorrowedFd<'_>]) -> Outcome {
+        let step = format!("{request:?}").chars().take(100).collect::<String>();
+        protocol::send(&self.socket, &request, fds)
+            .map_err(|error| format!("the {} is gone before {step}: {error}", self.role))?;
+        self.unanswered.borrow_mut().push_back(step);
+        Ok(())
+    }
+
+    /// The answer to the oldest request. The inner error is one that the product reported; the
+    /// outer, a crash or a hang.
+    fn answer<T: DeserializeOwned>(&self) -> Outcome<Result<(T, Vec<OwnedFd>), String>> {
+        let (role, step) =
+            (self.role, self.unanswered.borrow_mut().pop_front().unwrap_or_default());
+        let limit = Some(STEP_LIMIT.try_into()?);
+        let mut watched = [PollFd::new(&self.socket, PollFlags::IN)];
+        ensure!(
+            retry_on_intr(|| poll(&mut watched, limit.as_ref()))? > 0,
+            "the {role} hung in {step}"
+        );
+        match protocol::receive::<Reply>(&self.socket)? {
+            Some((Ok(value), fds)) => Ok(Ok((serde_json::from_value(value)?, fds))),
+            Some((Err(error), _)) => Ok(Err(format!("the {role}, in {step}: {error}"))),
+            None => {
+                let status = self.process.borrow_mut().wait()?;
+                Err(format!("the {role} ended in {step} ({status})").into())
+            }
+        }
+    }
+
+    pub fn finish<T: DeserializeOwned>(&self) -> Outcome<T> {
+        Ok(self.answer()??.0)
+    }
+
+    pub fn ask<T: DeserializeOwned>(&self, request: Request) -> Outcome<T> {
+        self.begin(request)?;
+        self.finish()
+    }
+
+    pub fn tell(&self, request: Request) -> Outcome {
+        self.ask(request)
+    }
+
+    pub fn give(&self, request: Request, fds: &[BorrowedFd<'_>]) -> Outcome {
+        self.begin_with(request, fds)?;
+        self.finish()
+    }
+
+    /// For a request that may or must be refused: the error, if it was.
+    pub fn refusal(&self, request: Request) -> Outcome<Option<String>> {
+        self.begin(request)?;
+        Ok(self.answer::<serde_json::Value>()?.err())
+    }
+
+    pub fn make(&self, batch: Batch, recipe: Recipe) -> Outcome {
+        self.tell(Request::Make(batch, recipe))
+    }
+
+    /// Checks that the batch has the bytes that it was made with.
+    pub fn check(&self, batch: Batch) -> Outcome {
+        self.tell(Request::Check(batch, Contents::Of(batch)))
+    }
+
+    pub fn release(&self, batch: Batch) -> Outcome {
+        self.tell(Request::Drop(batch))
+    }
+
+    /// The reason for each copy that the send made.
+    pub fn send(&self, link: Link, batch: Batch) -> Outcome<Vec<String>> {
+        self.ask(Request::Send(link, batch))
+    }
+
+    pub fn receive(&self, link: Link, batch: Batch) -> Outcome<Vec<Arrival>> {
+        self.ask(Request::Receive(link, batch))
+    }
+
+    /// Sends a batch, and checks its bytes and that both ends report the same copies.
+    pub fn hand_to(&self, other: &Self, link: Link, batch: Batch) -> Outcome<Vec<Arrival>> {
+        self.begin(Request::Send(link, batch))?;
+        other.begin(Request::Receive(link, batch))?;
+        let (copies, arrivals): (Vec<String>, Vec<Arrival>) = (self.finish()?, other.finish()?);
+        let copied = arrivals.iter().filter(|arrival| arrival.was_copied).count();
+        ensure!(
+            copies.len() == copied,
+            "the sender reports {copies:?}, the receiver {copied} copies"
+        );
+        ensure!(copies.iter().all(|reason| !reason.is_empty()), "a copy has no reason");
+        other.check(batch)?;
+        Ok(arrivals)
+    }
+
+    /// The parts of the handle that a [`Request::Export`] gives.
+    pub fn finish_export(&self) -> Outcome<(Vec<u8>, Vec<OwnedFd>)> {
+        Ok(self.answer()??)
+    }
+
+    pub fn open(&self, batch: Batch, (bytes, fds): (Vec<u8>, Vec<OwnedFd>)) -> Outcome {
+        let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
+        self.give(Request::Open(batch, bytes), &fds)
+    }
+
+    /// Queues work that sets the batch to `byte`, behind a gate.
+    pub fn fill_late(&self, batch: Batch, byte: u8) -> Outcome<Gate> {
+        let (reader, _writer) = pipe()?;
+        self.give(Request::Block, &[reader.as_fd()])?;
+        self.tell(Request::Fill(batch, byte))?;
+        Ok(Gate { _writer })
+    }
+
+    pub fn describe(&self) -> Outcome<Description> {
+        self.ask(Request::Describe)
+    }
+
+    pub fn usage(&self) -> Outcome<Usage> {
+        self.ask(Request::Usage)
+    }
+
+    /// Waits for `holds`, failing with `complaint` if it never does.
+    pub fn settle(&self, complaint: &str, holds: impl Fn(Usage) -> bool) -> Outcome {
+        let start = Instant::now();
+        loop {
+            let usage = self.usage()?;
+            if holds(usage) {
+                return Ok(());
+            }
+            ensure!(start.elapsed() < SETTLING_LIMIT, "the {} {complaint}: {usage:?}", self.role);
+            std::thread::sleep(Duration::from_millis(10) + start.elapsed() / 4);
+        }
+    }
+
+    /// Waits until the pool has everything back.
+    pub fn settle_loans(&self) -> Outcome {
+        self.settle("never got its storages back", |usage| usage.lent_storages == 0)
+    }
+
+    pub fn kill(self) {}
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        // Both fail only if the process has been waited for already.
+        let _ = self.process.get_mut().kill();
+        let _ = self.process.get_mut().wait();
+    }
+}

@@ -1,0 +1,192 @@
+//! What a case asks of its processes, and their answers: JSON and descriptors on a packet socket.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::retry_on_intr;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::Outcome;
+
+const MOST_BYTES: usize = 128 << 10;
+const MOST_DESCRIPTORS: usize = 64;
+
+/// Names an end of a connection or queue, in the processes that have one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Link(pub u32);
+
+/// Names a list of tensors, in each process that holds it, and decides the bytes that they have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Batch(pub u32);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Request {
+    /// With the end's descriptor.
+    Connect(Link, LinkOptions),
+    /// With the end's descriptor.
+    OpenQueue {
+        link: Link,
+        is_sender: bool,
+    },
+    Disconnect(Link),
+    Routes(Link),
+    Make(Batch, Recipe),
+    /// Overwrites the first batch with the bytes of the second.
+    Write(Batch, Batch),
+    Check(Batch, Contents),
+    Drop(Batch),
+    Send(Link, Batch),
+    /// On the process's stream, if the enrolment has streams.
+    Receive(Link, Batch),
+    /// Answered with a handle.
+    Export(Batch),
+    /// With the handle's descriptors.
+    Open(Batch, Vec<u8>),
+    /// Blocks the stream until the pipe that comes with this is closed.
+    Block,
+    Fill(Batch, u8),
+    Synchronize,
+    Trim,
+    DropPool,
+    IsPresent,
+    Describe,
+    Usage,
+    Run(Solo),
+}
+
+/// Checks that need only one process.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum Solo {
+    Ranges,
+    Threads,
+    Limits,
+    Checkpoint,
+    Fork,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct LinkOptions {
+    pub is_strict: bool,
+    pub is_staged: bool,
+    /// The peer's device on which the enrolled one's tensors are to arrive.
+    pub map_to: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Recipe {
+    pub tensors: Vec<(Source, usize)>,
+    /// Each tensor is every other byte of its storage, from an offset.
+    pub is_strided: bool,
+    pub is_writable: bool,
+}
+
+impl Recipe {
+    pub fn of(source: Source, lens: &[usize]) -> Self {
+        let tensors = lens.iter().map(|&len| (source, len)).collect();
+        Self { tensors, is_strided: false, is_writable: false }
+    }
+
+    pub fn frozen(lens: &[usize]) -> Self {
+        Self::of(Source::Pool, lens)
+    }
+
+    pub fn writable(lens: &[usize]) -> Self {
+        Self { is_writable: true, ..Self::frozen(lens) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum Source {
+    Pool,
+    Host,
+    Adopted,
+    Unexportable,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum Contents {
+    Of(Batch),
+    All(u8),
+}
+
+/// One received tensor.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Arrival {
+    pub device: String,
+    pub uuid: String,
+    pub len: usize,
+    pub route: Option<String>,
+    pub was_copied: bool,
+}
+
+/// A connection's report on the enrolled device.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Routing {
+    pub route: Option<String>,
+    pub peer_device: Option<String>,
+    pub passed_over: Vec<(String, String)>,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Description {
+    pub device: String,
+    pub uuid: String,
+    /// Best first.
+    pub routes: Vec<String>,
+    pub outlives_exporter: bool,
+    /// That of the expected route.
+    pub caveat: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Usage {
+    pub segments: usize,
+    pub reserved_bytes: usize,
+    pub lent_storages: usize,
+    pub own_segments: usize,
+    pub imported_segments: usize,
+    pub imported_bytes: usize,
+    pub live_owners: usize,
+    pub descriptors: usize,
+    pub resident_bytes: usize,
+    pub device_bytes: usize,
+}
+
+pub(crate) type Reply = Result<serde_json::Value, String>;
+
+pub(crate) fn send(socket: impl AsFd, value: &impl Serialize, fds: &[BorrowedFd<'_>]) -> Outcome {
+    let bytes = serde_json::to_vec(value)?;
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    let fits = fds.is_empty() || control.push(SendAncillaryMessage::ScmRights(fds));
+    ensure!(fits && bytes.len() <= MOST_BYTES, "a packet of the suite's own is too large");
+    retry_on_intr(|| sendmsg(&socket, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL))?;
+    Ok(())
+}
+
+/// `None` once the other end is closed.
+pub(crate) fn receive<T: DeserializeOwned>(
+    socket: impl AsFd,
+) -> Outcome<Option<(T, Vec<OwnedFd>)>> {
+    let mut bytes = vec![0; MOST_BYTES];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let read = || {
+        recvmsg(&socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)
+    };
+    let len = match retry_on_intr(read).map(|received| received.bytes) {
+        Ok(0) | Err(rustix::io::Errno::CONNRESET) => return Ok(None),
+        outcome => outcome?,
+    };
+    let mut fds = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(received) = message {
+            fds.extend(received);
+        }
+    }
+    Ok(Some((serde_json::from_slice(&bytes[..len])?, fds)))
+}

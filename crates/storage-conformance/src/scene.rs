@@ -1,0 +1,110 @@
+//! What one run of a case has: its processes' command line, their output, and fresh names.
+
+use std::cell::Cell;
+use std::env;
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::os::fd::AsFd;
+use std::process::Command;
+
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+use tempfile::TempDir;
+
+use crate::enrolment::Variable;
+use crate::peer::Peer;
+use crate::protocol::{Batch, Link, LinkOptions, Recipe, Request};
+use crate::{Enrolment, Outcome};
+
+/// In a case's processes, the name of the enrolment.
+pub(crate) const ENROLMENT_VARIABLE: &str = "TENSORLEND_CONFORMANCE_ENROLMENT";
+/// Set in a process that is to go without the back end.
+pub(crate) const BARE_VARIABLE: &str = "TENSORLEND_CONFORMANCE_BARE";
+const RUNNER_VARIABLE: &str = "TENSORLEND_TEST_RUNNER";
+
+pub(crate) struct Scene<'a> {
+    pub enrolment: &'a Enrolment,
+    folder: TempDir,
+    last_name: Cell<u32>,
+}
+
+impl<'a> Scene<'a> {
+    pub fn new(enrolment: &'a Enrolment) -> Outcome<Self> {
+        Ok(Self { enrolment, folder: TempDir::new()?, last_name: Cell::new(0) })
+    }
+
+    /// What the processes have printed.
+    pub fn output(&self) -> String {
+        let bytes = fs::read(self.folder.path().join("output")).unwrap_or_default();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    pub fn start(&self, role: &'static str) -> Outcome<Peer> {
+        self.start_with(role, None)
+    }
+
+    pub fn start_with(&self, role: &'static str, variable: Option<Variable>) -> Outcome<Peer> {
+        let runner = env::var(RUNNER_VARIABLE).unwrap_or_default();
+        let mut words: Vec<OsString> = runner.split_whitespace().map(Into::into).collect();
+        words.push(env::current_exe()?.into());
+        let (ours, theirs) =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        let output = self.folder.path().join("output");
+        let output = File::options().create(true).append(true).open(output)?;
+        // The same arguments, so that a program whose enrolments depend on them makes the same.
+        let process = Command::new(&words[0])
+            .args(&words[1..])
+            .args(env::args_os().skip(1))
+            .envs(self.enrolment.environment.iter().cloned().chain(variable))
+            .env(ENROLMENT_VARIABLE, &self.enrolment.name)
+            .stdin(theirs)
+            .stdout(output.try_clone()?)
+            .stderr(output)
+            .spawn()
+            .map_err(|cause| format!("cannot start {words:?}: {cause}"))?;
+        Peer::new(role, process, ours)
+    }
+
+    fn fresh_name(&self) -> u32 {
+        self.last_name.update(|last| last + 1);
+        self.last_name.get()
+    }
+
+    /// Has `peer` make a batch whose bytes no other has.
+    pub fn make(&self, peer: &Peer, recipe: Recipe) -> Outcome<Batch> {
+        let batch = Batch(self.fresh_name());
+        peer.make(batch, recipe).map(|()| batch)
+    }
+
+    pub fn connect(&self, one: &Peer, other: &Peer) -> Outcome<Link> {
+        self.connect_with(one, other, LinkOptions::default())
+    }
+
+    /// The options are for the first end.
+    pub fn connect_with(&self, one: &Peer, other: &Peer, options: LinkOptions) -> Outcome<Link> {
+        let (link, (here, there)) = (Link(self.fresh_name()), storage_channel::pair()?);
+        one.begin_with(Request::Connect(link, options), &[here.unused_fd()?.as_fd()])?;
+        let plain = Request::Connect(link, LinkOptions::default());
+        other.begin_with(plain, &[there.unused_fd()?.as_fd()])?;
+        one.finish::<()>()?;
+        other.finish::<()>()?;
+        Ok(link)
+    }
+
+    pub fn queue(&self, producer: &Peer, consumer: &Peer) -> Outcome<Link> {
+        let (link, (sender, receiver)) = (Link(self.fresh_name()), storage_channel::queue()?);
+        producer.give(Request::OpenQueue { link, is_sender: true }, &[sender.as_fd()])?;
+        consumer.give(Request::OpenQueue { link, is_sender: false }, &[receiver.as_fd()])?;
+        Ok(link)
+    }
+
+    /// A sender and a receiver, connected.
+    pub fn couple(&self) -> Outcome<(Peer, Peer, Link)> {
+        self.couple_with(LinkOptions::default())
+    }
+
+    pub fn couple_with(&self, options: LinkOptions) -> Outcome<(Peer, Peer, Link)> {
+        let (sender, receiver) = (self.start("sender")?, self.start("receiver")?);
+        let link = self.connect_with(&sender, &receiver, options)?;
+        Ok((sender, receiver, link))
+    }
+}

@@ -1,0 +1,150 @@
+//! Running the cases, as a test harness or as a call.
+
+use std::env;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use libtest_mimic::{Arguments, Completion, Trial};
+
+use crate::cases::{self, Case};
+use crate::protocol::Request;
+use crate::scene::{ENROLMENT_VARIABLE, Scene};
+use crate::{Enrolment, Outcome, agent};
+
+/// How a case ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Verdict {
+    /// Every check held.
+    Passed,
+    /// What went wrong, and what the processes printed.
+    Failed(String),
+    /// It failed, as [`Enrolment::known_failure`] declared, for this reason.
+    KnownFailure(String),
+    /// The device is missing; with the reason given to [`Enrolment::skip_if_absent`].
+    Skipped(String),
+}
+
+/// One case's run.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CaseReport {
+    /// `<enrolment>::<case>`.
+    pub name: String,
+    /// How it ended.
+    pub verdict: Verdict,
+    /// How long it took.
+    pub duration: Duration,
+}
+
+/// Enrolments, ready to run.
+///
+/// ```no_run
+/// use storage_conformance::{Enrolment, Suite};
+///
+/// let suite = Suite::new([Enrolment::new("host", "cpu", "host-memfd")]);
+/// for report in suite.run("") {
+///     println!("{}: {:?}", report.name, report.verdict);
+/// }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Suite(Vec<Arc<Enrolment>>);
+
+impl Suite {
+    /// In a process that a case has started, this serves that case and never returns. So call it
+    /// early in `main`, with the same enrolments every time. Such a process has the same arguments.
+    pub fn new(enrolments: impl IntoIterator<Item = Enrolment>) -> Self {
+        let enrolments: Vec<_> = enrolments.into_iter().map(Arc::new).collect();
+        if let Ok(name) = env::var(ENROLMENT_VARIABLE) {
+            agent::serve(enrolments.iter().find(|it| it.name == name).map(Arc::as_ref));
+        }
+        Self(enrolments)
+    }
+
+    fn entries(&self) -> impl Iterator<Item = Entry> {
+        self.0.iter().flat_map(|enrolment| {
+            cases::of(enrolment).map(|case| Entry { enrolment: enrolment.clone(), case })
+        })
+    }
+
+    /// Runs the cases whose name contains `filter`, one for each item that is taken.
+    pub fn run(&self, filter: &str) -> impl Iterator<Item = CaseReport> {
+        self.entries().filter(move |entry| entry.name().contains(filter)).map(|entry| {
+            let start = Instant::now();
+            CaseReport { name: entry.name(), verdict: entry.run(), duration: start.elapsed() }
+        })
+    }
+
+    /// Runs the cases as `cargo test` and `cargo nextest` expect, by the program's arguments.
+    pub fn main(self) -> ExitCode {
+        libtest_mimic::run(&Arguments::from_args(), self.trials()).exit_code()
+    }
+
+    /// The cases for `libtest-mimic` 0.8, to run beside tests of your own.
+    pub fn trials(&self) -> Vec<Trial> {
+        self.entries().map(Entry::into_trial).collect()
+    }
+}
+
+struct Entry {
+    enrolment: Arc<Enrolment>,
+    case: &'static Case,
+}
+
+impl Entry {
+    fn name(&self) -> String {
+        format!("{}::{}", self.enrolment.name, self.case.name)
+    }
+
+    fn into_trial(self) -> Trial {
+        Trial::ignorable_test(self.name(), move || match self.run() {
+            Verdict::Passed => Ok(Completion::Completed),
+            Verdict::Failed(why) => Err(why.into()),
+            Verdict::KnownFailure(why) => Ok(Completion::ignored_with(format!("known: {why}"))),
+            Verdict::Skipped(why) => {
+                println!("\nSKIP {}: {why}", self.name());
+                Ok(Completion::ignored_with(why))
+            }
+        })
+    }
+
+    fn run(&self) -> Verdict {
+        let enrolment = &*self.enrolment;
+        let outcome = self.play();
+        if let (Err(_), Some(reason)) = (&outcome, &enrolment.if_absent)
+            && is_absent(enrolment)
+        {
+            return Verdict::Skipped(reason.clone());
+        }
+        let known = enrolment.known_failures.iter().find(|(case, _)| case == self.case.name);
+        match (outcome, known) {
+            (Ok(()), None) => Verdict::Passed,
+            (Err(error), None) => Verdict::Failed(error.to_string()),
+            (Err(_), Some((_, why))) => Verdict::KnownFailure(why.clone()),
+            (Ok(()), Some((_, why))) => {
+                Verdict::Failed(format!("it passed, but is declared to fail: {why}"))
+            }
+        }
+    }
+
+    fn play(&self) -> Outcome {
+        let scene = Scene::new(&self.enrolment)?;
+        let outcome = (self.case.run)(&scene);
+        let output = scene.output();
+        let forbidden = self.enrolment.forbidden_output.iter().find(|it| output.contains(*it));
+        let failure = match (outcome, forbidden) {
+            (Ok(()), None) => return Ok(()),
+            (Ok(()), Some(text)) => format!("a process printed {text:?}"),
+            (Err(error), _) => error.to_string(),
+        };
+        let printed: String = output.lines().take(40).map(|line| format!("\n| {line}")).collect();
+        Err((failure + &printed).into())
+    }
+}
+
+/// Whether a process starts, and then finds no such device. A crash does not count.
+fn is_absent(enrolment: &Enrolment) -> bool {
+    let ask = || Scene::new(enrolment)?.start("probe")?.ask(Request::IsPresent);
+    matches!(ask(), Ok(false))
+}

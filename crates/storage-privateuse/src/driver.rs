@@ -1,0 +1,111 @@
+//! The one way into a vendor's hooks: it starts the driver, and names the call in every error.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use once_cell::race::OnceBox;
+use once_cell::sync::OnceCell;
+use rustix::io::{FdFlags, fcntl_setfd};
+use storage_core::backend::{DeviceInfo, Exported};
+use storage_core::process::Generation;
+use storage_core::{Error, Result};
+
+use crate::{HookError, HookResult, Hooks};
+
+pub(crate) struct Driver<H> {
+    pub hooks: H,
+    pub name: String,
+    /// What errors call the back end.
+    pub label: String,
+    first_caller: OnceBox<Generation>,
+    /// Touched only in `first_caller`, so a `fork` that catches it locked does no harm.
+    devices: OnceCell<Vec<DeviceInfo>>,
+}
+
+impl<H: Hooks> Driver<H> {
+    pub fn new(name: String, label: String, hooks: H) -> Self {
+        Self { hooks, name, label, first_caller: OnceBox::new(), devices: OnceCell::new() }
+    }
+
+    /// False in a child forked after the driver was started.
+    pub fn is_usable(&self) -> bool {
+        self.first_caller.get_or_init(|| Box::new(Generation::current())).is_current()
+    }
+
+    pub fn devices(&self) -> Result<&[DeviceInfo]> {
+        if !self.is_usable() {
+            let reason = "its driver was started before this process was forked; start processes \
+                          with spawn, or fork before the first use of the device";
+            return Err(Error::unavailable(&self.label, reason));
+        }
+        let list = || self.guard("devices", |hooks| checked(hooks.devices()?));
+        self.devices.get_or_try_init(list).map(Vec::as_slice)
+    }
+
+    /// Runs the hook called `call`, on a driver that has started.
+    pub fn call<T>(&self, call: &str, hook: impl FnOnce(&H) -> HookResult<T>) -> Result<T> {
+        self.devices()?;
+        self.guard(call, hook)
+    }
+
+    /// Like [`Driver::call`], having checked that there is such a device.
+    pub fn call_on<T>(
+        &self,
+        device: u32,
+        call: &str,
+        hook: impl FnOnce(&H) -> HookResult<T>,
+    ) -> Result<T> {
+        let count = self.devices()?.len();
+        if device as usize >= count {
+            let reason = format!("the back end has {count} device(s)");
+            return Err(Error::NoDevice { name: format!("{}:{device}", self.name), reason });
+        }
+        self.guard(call, hook)
+    }
+
+    /// Like [`Driver::call`], for a hook that gives descriptors.
+    pub fn export(
+        &self,
+        call: &str,
+        hook: impl FnOnce(&H) -> HookResult<Exported>,
+    ) -> Result<Exported> {
+        self.call(call, |hooks| {
+            let exported = hook(hooks)?;
+            // Drivers seldom set the flag, and a program started later would keep the memory.
+            exported.descriptors.iter().try_for_each(|fd| fcntl_setfd(fd, FdFlags::CLOEXEC))?;
+            Ok(exported)
+        })
+    }
+
+    /// Runs a hook that gives `value` back. A forked child leaves it to the parent.
+    pub fn release<T>(&self, value: T, hook: impl FnOnce(&H, T)) {
+        if self.is_usable() {
+            // The panic has been printed, and a drop has nobody to tell.
+            let _ = catch_unwind(AssertUnwindSafe(|| hook(&self.hooks, value)));
+        } else {
+            std::mem::forget(value);
+        }
+    }
+
+    fn guard<T>(&self, call: &str, hook: impl FnOnce(&H) -> HookResult<T>) -> Result<T> {
+        let outcome = catch_unwind(AssertUnwindSafe(|| hook(&self.hooks)));
+        outcome.unwrap_or_else(|_| Err("the hook panicked".into())).map_err(|error| match error {
+            HookError { reason, is_refusal: true } if call == "export" => {
+                Error::not_lendable(format!("{} cannot export it: {reason}", self.label))
+            }
+            HookError { reason, .. } => Error::backend(&self.label, call, reason),
+        })
+    }
+}
+
+fn checked(devices: Vec<DeviceInfo>) -> HookResult<Vec<DeviceInfo>> {
+    for (index, DeviceInfo { uuid, granularity, .. }) in devices.iter().enumerate() {
+        if !granularity.is_power_of_two() {
+            let fault = format!("a granularity of {granularity}, which is not a power of two");
+            return Err(format!("device {index} has {fault}").into());
+        }
+        if let Some(twin) = devices[..index].iter().position(|other| other.uuid == *uuid) {
+            return Err(format!("devices {twin} and {index} have the same UUID, {uuid}").into());
+        }
+    }
+    Ok(devices)
+}

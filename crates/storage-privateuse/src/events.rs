@@ -1,0 +1,137 @@
+//! A vendor's events: as pooled fences in this process, and as signals to another.
+
+use std::sync::{Arc, Mutex};
+
+use storage_core::backend::{self, Exported, Fence};
+use storage_core::process::lock;
+use storage_core::{Result, Stream};
+
+use crate::driver::Driver;
+use crate::{Events, IpcEvents};
+
+const MOST_IDLE_FENCES: usize = 64;
+
+/// One event, destroyed when dropped.
+struct Event<H: Events> {
+    driver: Arc<Driver<H>>,
+    device: u32,
+    event: Option<H::Event>,
+}
+
+impl<H: Events> Event<H> {
+    fn create(driver: &Arc<Driver<H>>, device: u32) -> Result<Self> {
+        let event = driver.call_on(device, "create_event", |hooks| hooks.create_event(device))?;
+        Ok(Self { driver: driver.clone(), device, event: Some(event) })
+    }
+
+    fn get(&self) -> &H::Event {
+        self.event.as_ref().expect("the event is taken only by drop")
+    }
+
+    fn record(&self, stream: Stream) -> Result<()> {
+        self.driver.call("record_event", |hooks| hooks.record_event(self.get(), stream))
+    }
+
+    fn query(&self) -> Result<bool> {
+        self.driver.call("query_event", |hooks| hooks.query_event(self.get()))
+    }
+}
+
+impl<H: Events> Drop for Event<H> {
+    fn drop(&mut self) {
+        if let Some(event) = self.event.take() {
+            self.driver.release(event, |hooks, event| hooks.destroy_event(self.device, event));
+        }
+    }
+}
+
+/// [`EventPool`], whatever its hooks.
+pub(crate) trait Recorder: Send + Sync {
+    fn record(self: Arc<Self>, device: u32, stream: Stream) -> Result<Box<dyn Fence>>;
+}
+
+pub(crate) struct EventPool<H: Events> {
+    driver: Arc<Driver<H>>,
+    idle: Mutex<Vec<Event<H>>>,
+}
+
+impl<H: Events> EventPool<H> {
+    pub fn new(driver: Arc<Driver<H>>) -> Self {
+        Self { driver, idle: Mutex::default() }
+    }
+
+    fn take_idle(&self, device: u32) -> Option<Event<H>> {
+        let mut idle = lock(&self.idle);
+        let position = idle.iter().rposition(|event| event.device == device)?;
+        Some(idle.swap_remove(position))
+    }
+}
+
+impl<H: Events> Recorder for EventPool<H> {
+    fn record(self: Arc<Self>, device: u32, stream: Stream) -> Result<Box<dyn Fence>> {
+        // In a forked child this fails before a lock is taken.
+        self.driver.devices()?;
+        let event =
+            self.take_idle(device).map_or_else(|| Event::create(&self.driver, device), Ok)?;
+        event.record(stream)?;
+        Ok(Box::new(PooledFence { pool: self, event: Some(event) }))
+    }
+}
+
+struct PooledFence<H: Events> {
+    pool: Arc<EventPool<H>>,
+    event: Option<Event<H>>,
+}
+
+impl<H: Events> Fence for PooledFence<H> {
+    fn is_done(&self) -> bool {
+        self.event.as_ref().is_none_or(|event| event.query().unwrap_or(true))
+    }
+}
+
+impl<H: Events> Drop for PooledFence<H> {
+    fn drop(&mut self) {
+        if let Some(event) = self.event.take_if(|event| event.query().unwrap_or(false)) {
+            let mut idle = lock(&self.pool.idle);
+            if idle.len() < MOST_IDLE_FENCES {
+                idle.push(event);
+            }
+        }
+    }
+}
+
+/// [`IpcEvents`], whatever their type. The channel pools these itself.
+pub(crate) trait Signaller: Send + Sync {
+    fn create(self: Arc<Self>, device: u32) -> Result<Box<dyn backend::Event>>;
+    fn import(self: Arc<Self>, device: u32, exported: Exported) -> Result<Box<dyn backend::Event>>;
+}
+
+impl<H: IpcEvents> Signaller for Driver<H> {
+    fn create(self: Arc<Self>, device: u32) -> Result<Box<dyn backend::Event>> {
+        Ok(Box::new(Event::create(&self, device)?))
+    }
+
+    fn import(self: Arc<Self>, device: u32, exported: Exported) -> Result<Box<dyn backend::Event>> {
+        let import = |hooks: &H| hooks.import_event(device, exported);
+        let event = Some(self.call_on(device, "import_event", import)?);
+        Ok(Box::new(Event { driver: self, device, event }))
+    }
+}
+
+impl<H: IpcEvents> backend::Event for Event<H> {
+    fn export(&self, importer: Option<&[u8]>) -> Result<Exported> {
+        self.driver.export("export_event", |hooks| hooks.export_event(self.get(), importer))
+    }
+
+    fn record(&self, stream: Stream) -> Result<()> {
+        Event::record(self, stream)
+    }
+
+    fn wait(&self, stream: Stream) -> Result<()> {
+        self.driver.call("wait_event", |hooks| hooks.wait_event(self.get(), stream))
+    }
+
+    fn is_done(&self) -> bool {
+        self.query().unwrap_or(false)
+    }
+}

@@ -1,0 +1,144 @@
+//! Loading a back end from a shared library.
+#![allow(unsafe_code, reason = "loads and reads a C library")]
+
+mod abi;
+mod calls;
+
+use std::ffi::CStr;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+use storage_core::process::{delay_fork, lock};
+use storage_core::{Error, Result};
+
+use crate::Builder;
+use abi::Table;
+use calls::CHooks;
+
+/// The newest `TL_ABI_VERSION` that [`load_plugin`] takes.
+pub const ABI_VERSION: u32 = 1;
+
+const ENTRY: &str = "tensorlend_plugin";
+
+/// With the address of each one's table. Locked only under `delay_fork`.
+static LOADED: Mutex<Vec<(usize, Plugin)>> = Mutex::new(Vec::new());
+
+/// A plug-in that has been loaded.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Plugin {
+    /// The name of its back end: the `npu` of `npu:0`.
+    pub name: String,
+    /// What another process passes to [`load_plugin`] to load it too.
+    pub path: PathBuf,
+}
+
+/// The plug-ins of this process, in the order of their loading.
+pub fn loaded_plugins() -> Vec<Plugin> {
+    let _delay = delay_fork();
+    lock(&LOADED).iter().map(|(_, plugin)| plugin.clone()).collect()
+}
+
+/// Registers the back end in a shared library, without starting its driver. A path with no `/` is
+/// looked for as `dlopen` does. Loading a library again changes nothing.
+///
+/// # Safety
+///
+/// This runs the library's code, which must keep the contract of `tensorlend_plugin.h`.
+pub unsafe fn load_plugin(path: impl AsRef<Path>) -> Result<Plugin> {
+    let path = path.as_ref();
+    let label = format!("plug-in {}", path.display());
+    let failed =
+        |call: &str, reason: &dyn ToString| Error::backend(&label, call, reason.to_string());
+    if path.as_os_str().is_empty() {
+        return Err(Error::invalid("plug-in path", "it is empty"));
+    }
+    // RTLD_NOW makes a symbol that the library lacks an error here, and not an abort later.
+    // SAFETY: the caller's promise.
+    let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) }
+        .map_err(|cause| failed("dlopen", &cause))?;
+    // Never unloaded: its constructors may have started threads.
+    let library = std::mem::ManuallyDrop::new(library);
+    // SAFETY: the header gives the symbol this type.
+    let entry = unsafe { library.get::<unsafe extern "C" fn() -> *const Table>(ENTRY.as_bytes()) }
+        .map_err(|cause| failed(&format!("finding {ENTRY}"), &cause))?;
+    // SAFETY: the caller's promise.
+    let address = unsafe { entry() };
+    // SAFETY: the entry point gives null or a table.
+    let (name, table) = unsafe { read_table(address) }.map_err(|reason| failed(ENTRY, &reason))?;
+    let builder = with_capabilities(&name, &format!("{name} ({label})"), table)
+        .map_err(|reason| failed(ENTRY, &reason))?;
+
+    let _delay = delay_fork();
+    let mut loaded = lock(&LOADED);
+    if let Some((_, plugin)) = loaded.iter().find(|(known, _)| *known == address.addr()) {
+        return Ok(plugin.clone());
+    }
+    builder.register().map_err(|error| failed("registering", &error))?;
+    let is_searched_for = path.parent() == Some(Path::new(""));
+    let absolute = std::path::absolute(path).ok().filter(|_| !is_searched_for);
+    let plugin = Plugin { name, path: absolute.unwrap_or_else(|| path.into()) };
+    loaded.push((address.addr(), plugin.clone()));
+    Ok(plugin)
+}
+
+/// # Safety
+///
+/// `address` must be null, or a table of the version that it starts with.
+unsafe fn read_table(address: *const Table) -> Result<(String, Table), String> {
+    // SAFETY: every version starts with its number.
+    let version = *unsafe { address.cast::<u32>().as_ref() }.ok_or("it returned NULL")?;
+    if version == 0 {
+        return Err("abi_version is 0; set it to TL_ABI_VERSION".into());
+    }
+    if version > ABI_VERSION {
+        return Err(format!(
+            "it has ABI version {version} and this tensorlend knows up to {ABI_VERSION}; upgrade \
+             tensorlend"
+        ));
+    }
+    // SAFETY: the table is of our version.
+    let table = unsafe { *address };
+    if table.name.is_null() {
+        return Err("name is NULL".into());
+    }
+    // SAFETY: the name is a C string.
+    Ok((unsafe { CStr::from_ptr(table.name) }.to_string_lossy().into_owned(), table))
+}
+
+fn with_capabilities(name: &str, label: &str, table: Table) -> Result<Builder<CHooks>, String> {
+    macro_rules! has {
+        ($($hook:ident),*) => { is_present(&[$((stringify!($hook), table.$hook.is_some())),*])? };
+    }
+    if !has!(device_count, device_info, allocate, free, read, write, synchronize) {
+        return Err("every required hook is NULL".into());
+    }
+    let mut builder = Builder::labelled(name, label, CHooks(table));
+    if has!(export_memory, import_memory, close_memory) {
+        builder = builder.ipc();
+    }
+    if has!(adopt, disown) {
+        builder = builder.adoption();
+    }
+    if has!(create_event, destroy_event, record_event, query_event) {
+        builder = builder.events();
+    }
+    if has!(export_event, import_event, wait_event)
+        && has!(export_event, create_event, export_memory)
+    {
+        builder = builder.ipc_events();
+    }
+    Ok(builder)
+}
+
+/// Whether a group of hooks is there. Part of one is an error.
+fn is_present(group: &[(&str, bool)]) -> Result<bool, String> {
+    let first = |wanted| group.iter().find(|(_, is_set)| *is_set == wanted).map(|(name, _)| name);
+    match (first(true), first(false)) {
+        (Some(set), Some(missing)) => {
+            Err(format!("the hook {missing} is NULL, and {set} needs it"))
+        }
+        (set, _) => Ok(set.is_some()),
+    }
+}
