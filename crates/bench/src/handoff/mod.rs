@@ -117,14 +117,13 @@ fn cases(suite: &mut Suite) -> Result<()> {
 
     for (size, bytes) in FILLED_SIZES {
         let filled = |work| Work { bytes, filled: true, ..work };
-        let name = |start| format!("filled {size} {start}");
-        let case = filled(SPINNING).beside_iceoryx2(&name("round trip, spinning"), None);
+        let name = |how| format!("filled {size}, {how}");
+        let case = filled(SPINNING).beside_iceoryx2(&name("spinning round trip"), None);
         let case = case.floor("memset", move || Ok(in_one_process(bytes, |to, _| to.fill(1))));
         suite.run(case.floor("memcpy", move || Ok(in_one_process(bytes, <[u8]>::copy_from_slice))));
-        for (start, work) in
-            [("round trip, parked", parked), ("streaming, parked", streaming(parked))]
+        for (how, work) in [("parked round trip", parked), ("parked streaming", streaming(parked))]
         {
-            let case = filled(work).beside_iceoryx2(&name(start), None);
+            let case = filled(work).beside_iceoryx2(&name(how), None);
             suite.run(case.peer("ipc-channel", None, filled(work).over(IpcChannel)));
         }
     }
