@@ -44,13 +44,14 @@ fn has_default_layout(tensor: &Tensor) -> bool {
     tensor.offset() == 0 && dims.try_fold(1, next).is_some()
 }
 
-/// Reads a head, taking each tensor's storage from `storage`. The payload is left empty.
+/// Reads a head, taking each tensor's storage from `storage`. `message` starts empty.
 #[inline]
 pub(crate) fn read_head(
     reader: &mut Reader<'_>,
+    message: &mut Message,
     mut storage: impl FnMut(&mut Reader<'_>) -> Result<Storage>,
-) -> Result<Message> {
-    let mut message = Message::default().with_kind(Kind(reader.get()?));
+) -> Result<()> {
+    message.kind = Kind(reader.get()?);
     let count = reader.get_count()?;
     if count > Message::MAX_TENSORS {
         return Err(reader.malformed(format!("{count} tensors")));
@@ -80,7 +81,7 @@ pub(crate) fn read_head(
             message.copied.push(position);
         }
     }
-    Ok(message)
+    Ok(())
 }
 
 /// A buffer for `len` bytes that a peer has announced. Failing to get one is no reason to abort.

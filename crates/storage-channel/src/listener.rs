@@ -85,7 +85,7 @@ impl Options {
             }
         }
         match peer_user(fd)? {
-            user if user == 0 || self.admits(user) => Connection::over(socket, self),
+            user if user == 0 || self.admits(user) => Connection::over(self, || Ok(socket)),
             user => Err(Error::Refused { user, by: "connecting end" }),
         }
     }
@@ -101,27 +101,29 @@ impl Listener {
     pub fn accept_timeout(&self, timeout: Duration) -> Result<Connection> {
         let mut patience = Patience::new(timeout, self.options.interruptible);
         loop {
-            let Some(socket) = self.next_socket()? else {
-                patience.left().ok_or(Error::Timeout)?;
-                patience.poll(self.poll_fd()?, PollFlags::IN)?;
-                continue;
-            };
-            match peer_user(socket.get()?)? {
-                user if self.options.admits(user) => {
-                    return Connection::over(socket, &self.options);
+            if patience.poll(self.poll_fd()?, PollFlags::IN)? {
+                match Connection::over(&self.options, || self.next_admitted()) {
+                    Err(Error::Timeout) => {}
+                    outcome => return outcome,
                 }
-                user => refuse(socket.get()?, user),
             }
+            patience.left().ok_or(Error::Timeout)?;
         }
     }
 
-    fn next_socket(&self) -> Result<Option<LocalFd>> {
+    /// `Timeout` if no client is waiting, or the next one is refused.
+    fn next_admitted(&self) -> Result<LocalFd> {
         let _delay = delay_fork();
-        match net::accept_with(self.poll_fd()?, SocketFlags::CLOEXEC) {
-            Ok(socket) => Ok(Some(LocalFd::new(socket))),
-            Err(Errno::AGAIN | Errno::CONNABORTED) => Ok(None),
-            Err(cause) => Err(Error::os("accept", cause)),
+        let socket = match net::accept_with(self.poll_fd()?, SocketFlags::CLOEXEC) {
+            Err(Errno::AGAIN | Errno::CONNABORTED) => return Err(Error::Timeout),
+            outcome => outcome.map_err(|cause| Error::os("accept", cause))?,
+        };
+        let user = peer_user(socket.as_fd())?;
+        if !self.options.admits(user) {
+            refuse(socket.as_fd(), user);
+            return Err(Error::Timeout);
         }
+        Ok(LocalFd::new(socket))
     }
 
     /// A descriptor that is readable while a connection is waiting.

@@ -50,6 +50,16 @@ impl Message {
         Self { kind, ..self }
     }
 
+    /// Empties the message, which releases its tensors, and keeps its buffers for another.
+    #[inline]
+    pub fn clear(&mut self) {
+        self.kind = Kind::RAW;
+        self.payload.clear();
+        self.tensors.clear();
+        self.descriptors.clear();
+        self.copied.clear();
+    }
+
     #[inline]
     pub(crate) fn check_size(&self) -> Result<()> {
         let check = |what, size, limit| match size <= limit {

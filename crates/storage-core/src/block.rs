@@ -1,9 +1,11 @@
 //! One hold on a range of a segment, given up when the last local storage is dropped.
 
 use std::mem;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use smallvec::SmallVec;
+use triomphe::UniqueArc;
 
 use crate::backend::{Backend, Fence, backend};
 use crate::lease::Lease;
@@ -28,6 +30,15 @@ pub(crate) enum Home {
 }
 
 impl Home {
+    #[inline]
+    fn backing(&self) -> &Backing {
+        match self {
+            Self::Private(backing) => backing,
+            Self::Received { lease, .. } | Self::Pooled { lease, .. } => &lease.segment.backing,
+        }
+    }
+
+    #[inline]
     fn release(&self) {
         match self {
             Self::Private(_) => {}
@@ -50,21 +61,42 @@ impl Home {
     }
 }
 
+/// How a shared block may be used.
+#[derive(Default)]
+pub(crate) struct Access {
+    pub is_writable: AtomicBool,
+    /// Shared from a `StorageMut` that belongs to the parent process.
+    pub is_refused: AtomicBool,
+}
+
+/// No weak count, which saves an atomic operation on every drop.
+pub(crate) type BlockRef = triomphe::Arc<Block>;
+
 pub(crate) struct Block {
     home: Home,
     /// Within the backing, as is `offset + len`.
     pub offset: usize,
     pub len: usize,
     pub generation: Generation,
+    /// Copied from the backing, which is three pointers away.
+    pub is_host: bool,
+    /// Set once, by the only holder. It is here so that a storage is a single pointer.
+    pub access: Access,
     /// Streams with work on the block. Never locked for host memory.
     streams: Mutex<SmallVec<[Stream; 2]>>,
 }
 
 impl Block {
-    #[inline]
-    pub fn new(home: Home, offset: usize, len: usize) -> Arc<Self> {
-        let (generation, streams) = (Generation::current(), Mutex::default());
-        Arc::new(Self { home, offset, len, generation, streams })
+    #[inline(always)]
+    #[allow(unsafe_code, reason = "initialises in place")]
+    pub fn new(home: Home, offset: usize, len: usize) -> BlockRef {
+        // Allocating first lets the fields be written in place.
+        let mut place = UniqueArc::new_uninit();
+        let (generation, is_host) = (Generation::current(), home.backing().device.is_host());
+        let (access, streams) = (Access::default(), Mutex::default());
+        place.write(Self { home, offset, len, generation, is_host, access, streams });
+        // SAFETY: it was written on the line above.
+        unsafe { UniqueArc::assume_init(place) }.shareable()
     }
 
     /// The lease and slot that count this block.
@@ -79,15 +111,12 @@ impl Block {
 
     #[inline]
     pub fn backing(&self) -> &Backing {
-        match &self.home {
-            Home::Private(backing) => backing,
-            Home::Received { lease, .. } | Home::Pooled { lease, .. } => &lease.segment.backing,
-        }
+        self.home.backing()
     }
 
     #[inline]
     fn has_streams(&self) -> bool {
-        !self.backing().device.is_host() && self.generation.is_current()
+        !self.is_host && self.generation.is_current()
     }
 
     pub fn record_stream(&self, stream: Stream) {

@@ -3,11 +3,12 @@
 
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use std::{fmt, slice};
 
 use crate::backend::Memory;
-use crate::block::{Block, Home};
+use crate::block::{Block, BlockRef, Home};
 use crate::ledger::Scanner;
 use crate::pool::Heap;
 use crate::process::Backoff;
@@ -35,16 +36,13 @@ pub struct StorageId {
 /// Storage that nobody else can see yet, and so may be written freely.
 ///
 /// One inherited through `fork` refuses access, since the parent may still be writing it.
-pub struct StorageMut(Arc<Block>);
+pub struct StorageMut(BlockRef);
 
 /// Shared storage. Clones are cheap; the bytes stay valid until the last holder in any process
 /// has dropped them or died.
 #[derive(Clone)]
 pub struct Storage {
-    block: Arc<Block>,
-    sharing: Sharing,
-    /// Made from a `StorageMut` that belongs to the parent process.
-    refused: bool,
+    block: BlockRef,
 }
 
 /// The methods that do not depend on who else has the storage.
@@ -64,7 +62,8 @@ macro_rules! common_methods {
         /// Where the bytes are.
         #[inline]
         pub fn device(&self) -> Device {
-            self.any_block().backing().device
+            let block = self.any_block();
+            if block.is_host { Device::CPU } else { block.backing().device }
         }
 
         /// Copies bytes to the host, after the work on the recorded streams.
@@ -111,7 +110,7 @@ macro_rules! common_methods {
 
 impl StorageMut {
     #[inline]
-    pub(crate) fn new(block: Arc<Block>) -> Self {
+    pub(crate) fn new(block: BlockRef) -> Self {
         Self(block)
     }
 
@@ -142,8 +141,10 @@ impl StorageMut {
 
     #[inline]
     fn block(&self) -> Result<&Block> {
-        let ours = self.0.generation.is_current().then_some(&*self.0);
-        ours.ok_or(Error::Inherited { what: "unshared storage" })
+        if !self.0.generation.is_current() {
+            return Err(Error::Inherited { what: "unshared storage" });
+        }
+        Ok(&self.0)
     }
 
     common_methods!();
@@ -183,14 +184,16 @@ impl StorageMut {
     /// Shares the storage in the given way.
     #[inline]
     pub fn share(self, sharing: Sharing) -> Storage {
-        Storage { refused: !self.0.generation.is_current(), block: self.0, sharing }
+        self.0.access.is_refused.store(!self.0.generation.is_current(), Relaxed);
+        Storage::new(self.0, sharing)
     }
 }
 
 impl Storage {
     #[inline]
-    pub(crate) fn new(block: Arc<Block>, sharing: Sharing) -> Self {
-        Self { block, sharing, refused: false }
+    pub(crate) fn new(block: BlockRef, sharing: Sharing) -> Self {
+        block.access.is_writable.store(sharing == Sharing::Writable, Relaxed);
+        Self { block }
     }
 
     #[inline]
@@ -200,11 +203,13 @@ impl Storage {
 
     #[inline]
     pub(crate) fn block(&self) -> Result<&Block> {
-        if self.refused {
+        if self.block.access.is_refused.load(Relaxed) {
             return Err(Error::Inherited { what: "unshared storage" });
         }
-        let usable = self.block.backing().is_usable().then_some(&*self.block);
-        usable.ok_or(Error::Inherited { what: "device storage" })
+        if !self.block.is_host && !self.block.backing().is_usable() {
+            return Err(Error::Inherited { what: "device storage" });
+        }
+        Ok(&self.block)
     }
 
     common_methods!();
@@ -212,7 +217,10 @@ impl Storage {
     /// Whether holders may write it.
     #[inline]
     pub fn sharing(&self) -> Sharing {
-        self.sharing
+        match self.block.access.is_writable.load(Relaxed) {
+            true => Sharing::Writable,
+            false => Sharing::Frozen,
+        }
     }
 
     /// Tells whether two storages are the same bytes.
@@ -236,7 +244,7 @@ impl Storage {
     #[inline]
     pub fn as_slice(&self) -> Result<&[u8]> {
         let start = host_slice_start(self.block()?)?;
-        if self.sharing != Sharing::Frozen {
+        if self.sharing() != Sharing::Frozen {
             return Err(Error::NotFrozen);
         }
         // SAFETY: the block keeps the range mapped and from reuse, and frozen bytes have no writer.
@@ -245,14 +253,15 @@ impl Storage {
 
     /// Copies bytes into shared-writable storage. Holders order their accesses themselves.
     pub fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
-        if self.sharing != Sharing::Writable {
+        if self.sharing() != Sharing::Writable {
             return Err(Error::Frozen);
         }
         self.block()?.write(offset, from)
     }
 
     /// Waits until no other process holds the storage and no message or handle carries it.
-    /// Returns false if `timeout` passes first. Only the process that allocated it can ask.
+    /// Returns false if `timeout` passes first. Only the process that allocated it can ask, and
+    /// a copy that has come back to that process counts as a holder.
     pub fn wait_until_returned(&self, timeout: Duration) -> Result<bool> {
         let block = self.block()?;
         let Some((lease, slot)) = block.hold() else { return Ok(true) };
@@ -275,7 +284,7 @@ impl Storage {
 fn host_ptr(block: &Block) -> Result<NonNull<u8>> {
     let backing = block.backing();
     let start = NonNull::new(ptr::with_exposed_provenance_mut::<u8>(backing.host_address));
-    let start = start.ok_or(Error::NotHost { device: backing.device })?;
+    let Some(start) = start else { return Err(Error::NotHost { device: backing.device }) };
     // SAFETY: a block's offset lies within its backing.
     Ok(unsafe { start.add(block.offset) })
 }
@@ -297,6 +306,6 @@ impl fmt::Debug for StorageMut {
 
 impl fmt::Debug for Storage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Storage({} bytes on {}, {:?})", self.len(), self.device(), self.sharing)
+        write!(f, "Storage({} bytes on {}, {:?})", self.len(), self.device(), self.sharing())
     }
 }

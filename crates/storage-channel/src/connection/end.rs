@@ -12,6 +12,7 @@ use crossbeam::utils::CachePadded;
 use rustix::net::{SendFlags, Shutdown};
 use storage_core::process::{Backoff, ForkHook, Generation, LocalFd, Registration};
 use storage_core::process::{lock, on_fork, schedule, try_lock};
+use storage_core::transport::Hint;
 
 use super::devices::routing::Routing;
 use super::devices::signals::Signals;
@@ -47,6 +48,12 @@ pub(crate) struct End {
     pub in_ring: OnceLock<MappedRing>,
     pub outbound: CachePadded<Mutex<Outbound>>,
     pub inbound: CachePadded<Mutex<Inbound>>,
+    /// The next inbound record's cell, for waiting without the lock.
+    pub read_position: CachePadded<AtomicU32>,
+    /// The counts of the last loan each way. When a message comes, the one is about to be scanned
+    /// and the other counted up again.
+    pub last_lent: Hint,
+    pub last_accepted: Hint,
     pub routing: Routing,
     pub stager: Stager,
     pub signals: Signals,
@@ -81,6 +88,9 @@ impl End {
             in_ring: OnceLock::new(),
             outbound: CachePadded::default(),
             inbound: CachePadded::default(),
+            read_position: CachePadded::default(),
+            last_lent: Hint::default(),
+            last_accepted: Hint::default(),
             routing: Routing::default(),
             stager: Stager::default(),
             signals: Signals::default(),
@@ -198,11 +208,12 @@ impl End {
     pub fn wake_local(&self) {
         self.events.fetch_add(1, Release);
         wake(&self.events);
-        wake_threads(self.out_ring.get().writer_bed());
-        // A peer may have left the bed in any state, so do not ask it who sleeps.
-        if let Some(ring) = self.in_ring.get().filter(|_| self.is_input_over()) {
-            ring.get().reader_bed().rouse();
-            wake(&ring.get().reader_bed().word);
+        // A peer can die between clearing a bed and waking it, so do not ask the bed who sleeps.
+        let writers = self.is_output_over().then(|| self.out_ring.get().writer_bed());
+        let readers = self.in_ring.get().filter(|_| self.is_input_over());
+        for bed in writers.into_iter().chain(readers.map(|ring| ring.get().reader_bed())) {
+            bed.rouse();
+            wake(&bed.word);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use storage_core::process::delay_fork;
 use storage_core::transport::{Intake, Reader};
@@ -20,7 +20,7 @@ use crate::{Error, Message, Result, socket};
 
 #[derive(Default)]
 pub(super) struct Inbound {
-    pub read: Progress,
+    read: Progress,
     sources: Sources,
     events: PeerEvents,
     /// Of the kinds that records depend on.
@@ -31,14 +31,15 @@ pub(super) struct Inbound {
 }
 
 impl Inbound {
-    /// The next message, if it has arrived. After a local error, such as the descriptor limit, the
+    /// Fills the empty `message` with the next, if it has arrived. After a local error, such as the descriptor limit, the
     /// message is still there.
     #[inline]
     pub fn try_recv(
         &mut self,
         end: &Arc<End>,
         streams: &[(Device, Stream)],
-    ) -> Result<Option<Message>> {
+        message: &mut Message,
+    ) -> Result<bool> {
         // Before looking at the ring: all that was sent before the end is then in view.
         let is_over = end.is_input_over();
         if is_over && (end.has_fault() || end.receiver_closed.load(Acquire)) {
@@ -47,9 +48,9 @@ impl Inbound {
         if end.in_ring.get().is_none() {
             self.pump(end)?;
         }
-        let message = match end.in_ring.get() {
-            Some(ring) => self.take_record(end, ring, streams),
-            None => Ok(None),
+        let has_arrived = match end.in_ring.get() {
+            Some(ring) => self.take_record(end, ring, streams, message)?,
+            None => false,
         };
         if is_over || !self.forgets.is_empty() {
             self.drop_unneeded(end);
@@ -57,7 +58,7 @@ impl Inbound {
         if end.bell.get().is_some() {
             self.update_bell(end);
         }
-        if is_over && matches!(message, Ok(None)) { Err(end.last_error()) } else { message }
+        if is_over && !has_arrived { Err(end.last_error()) } else { Ok(has_arrived) }
     }
 
     #[inline]
@@ -66,11 +67,12 @@ impl Inbound {
         end: &Arc<End>,
         ring: &MappedRing,
         streams: &[(Device, Stream)],
-    ) -> Result<Option<Message>> {
+        message: &mut Message,
+    ) -> Result<bool> {
         let ring = ring.get();
         match ring.peek(self.read, &mut self.record) {
             Ok(true) => {}
-            Ok(false) => return Ok(None),
+            Ok(false) => return Ok(false),
             Err(overlong) => {
                 let reason = format!("a record of {} bytes", overlong.0);
                 return Err(end.fail(CoreError::malformed("ring", reason).into()));
@@ -85,14 +87,15 @@ impl Inbound {
             worker.catch_up(start >> FLAG_BITS)?;
         }
         let mut signals = Vec::new();
-        let decoded = self.sources.decode(&self.record, &mut signals);
-        let message = decoded.map_err(|error| give_up_unless_local(end, error.into()))?;
+        let decoded = self.sources.decode(&end.last_accepted, &self.record, message, &mut signals);
+        decoded.map_err(|error| give_up_unless_local(end, error.into()))?;
         self.read = ring.consume(self.read, self.record.len());
+        end.read_position.store(self.read.cells, Relaxed);
         wake_threads(ring.writer_bed());
         if !signals.is_empty() || !streams.is_empty() {
-            self.events.order(end, &message, &signals, streams)?;
+            self.events.order(end, message, &signals, streams)?;
         }
-        Ok(Some(message))
+        Ok(true)
     }
 
     /// A packet beyond those that are needed must not hold a message up.

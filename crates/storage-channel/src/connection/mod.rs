@@ -6,6 +6,7 @@
 //! | `sender`, `receiver` | The public halves, and their waiting |
 //! | `outbound`, `inbound` | One attempt to send or receive |
 //! | `unused` | An end of a pair before its first use |
+//! | `holdings` | The byte capacity |
 //! | `packet` | Control packets |
 //! | `substitutes`, `sources` | Copies in place of loans; where a record's storages come from |
 //! | `devices` | Routes, staged copies and stream order |
@@ -13,6 +14,7 @@
 
 mod devices;
 mod end;
+mod holdings;
 mod inbound;
 mod outbound;
 mod packet;
@@ -85,8 +87,12 @@ impl Options {
 }
 
 impl Connection {
-    pub(crate) fn over(socket: LocalFd, options: &Options) -> Result<Self> {
-        let halves = start(options, Weak::new(), || Ok(socket))?;
+    /// `socket` is called once nothing else can fail for want of a descriptor.
+    pub(crate) fn over(
+        options: &Options,
+        socket: impl FnOnce() -> Result<LocalFd>,
+    ) -> Result<Self> {
+        let halves = start(options, Weak::new(), socket)?;
         Ok(Self { halves: OnceCell::with_value(halves), unused: None })
     }
 
@@ -155,6 +161,12 @@ impl Connection {
     /// See [`Receiver::recv_on`].
     pub fn recv_on(&self, streams: &[(Device, Stream)], timeout: Duration) -> Result<Message> {
         self.halves()?.1.recv_on(streams, timeout)
+    }
+
+    /// See [`Receiver::recv_into`].
+    #[inline]
+    pub fn recv_into(&self, message: &mut Message, timeout: Duration) -> Result<()> {
+        self.halves()?.1.recv_into(message, timeout)
     }
 
     /// See [`Receiver::try_recv`].

@@ -12,6 +12,7 @@ use storage_core::{Device, Error as CoreError, Pool, Sharing, Storage};
 use super::devices::routing::Routing;
 use super::devices::signals::Signal;
 use super::end::End;
+use super::holdings::Holdings;
 use super::packet::Packet;
 use super::substitutes::{Substitute, Substitutes};
 use crate::ring::{Progress, cells_for};
@@ -41,9 +42,8 @@ pub(super) struct Outbound {
     transfers: u64,
     /// The loans of the attempt in progress.
     loans: Vec<(SegmentId, Loan)>,
-    /// Sizes of the slots that the peer may hold. Kept only under a byte capacity.
-    held: BTreeMap<(SegmentId, u32), usize>,
-    held_bytes: usize,
+    /// Kept only under a byte capacity.
+    holdings: Holdings,
     record: Vec<u8>,
     pool: Option<Pool>,
 }
@@ -64,14 +64,14 @@ impl Outbound {
             return Err(Error::Full(Limit::Messages(end.options.capacity)));
         }
         let mut record = mem::take(&mut self.record);
-        let outcome = self.compose(end, draft, &mut record);
-        match outcome {
-            Ok(true) => self.written = end.out_ring.get().write(self.written, &record),
-            _ => self.revoke(),
+        let is_whole = self.compose(end, draft, &mut record).inspect_err(|_| self.revoke())?;
+        match is_whole {
+            true => self.written = end.out_ring.get().write(self.written, &record),
+            false => self.revoke(),
         }
         self.loans.clear();
         self.record = record;
-        outcome
+        Ok(is_whole)
     }
 
     /// The reader's progress, while that leaves no room.
@@ -205,6 +205,7 @@ impl Outbound {
             None => self.introduce(end, segment, storage)?,
         };
         let loan = grant.lend(storage)?;
+        grant.hint(loan, &end.last_lent);
         record.put(*number << 1);
         loan.write(record);
         self.loans.push((segment, loan));
@@ -265,43 +266,21 @@ impl Outbound {
 
     #[inline]
     fn check_byte_capacity(&mut self, end: &End) -> Result<()> {
-        end.options.byte_capacity.map_or(Ok(()), |limit| self.count_bytes(limit))
-    }
-
-    fn count_bytes(&mut self, limit: usize) -> Result<()> {
-        let sizes =
-            || self.loans.iter().map(|(segment, loan)| ((*segment, loan.slot()), loan.size()));
-        for (slot, size) in sizes() {
-            self.held_bytes += size;
-            self.held_bytes -= self.held.insert(slot, size).unwrap_or(0);
-        }
-        if self.held_bytes > limit {
-            let is_held = |(segment, slot): &(SegmentId, u32)| {
-                self.grants.get(segment).is_some_and(|(_, grant)| grant.is_held(*slot))
-            };
-            self.held.retain(|slot, _| is_held(slot));
-            self.held_bytes = self.held.values().sum();
-        }
-        if self.held_bytes <= limit {
-            return Ok(());
-        }
-        match sizes().collect::<BTreeMap<_, _>>().values().sum() {
-            size if size > limit => Err(Error::TooLarge { what: "bytes of storage", size, limit }),
-            _ => Err(Error::Full(Limit::Bytes(limit))),
-        }
+        let Some(limit) = end.options.byte_capacity else { return Ok(()) };
+        let loans = self.loans.iter().map(|(segment, loan)| (self.grants[segment].0, *loan));
+        self.holdings.admit(loans, limit, self.grants.values())
     }
 
     /// Has the peer forget the segments that this process is done with.
     pub fn tend(&mut self, end: &End) {
         if end.is_output_over() {
-            self.grants.clear();
-            self.held.clear();
-            self.held_bytes = 0;
-            self.pool = None;
+            (self.grants, self.holdings, self.pool) = Default::default();
             return;
         }
-        for (_, (segment, _)) in self.grants.extract_if(.., |_, (_, grant)| grant.is_stale()) {
+        for (_, (segment, grant)) in self.grants.extract_if(.., |_, (_, grant)| grant.is_stale()) {
             end.post(&Packet::Forget { segment, after: self.written.records }, Vec::new());
+            self.holdings.retire(segment, grant);
         }
+        self.holdings.recount(self.grants.values());
     }
 }

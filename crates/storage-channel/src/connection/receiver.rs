@@ -3,7 +3,6 @@
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
@@ -21,13 +20,11 @@ use crate::{Error, Message, Result, socket};
 pub struct Receiver {
     end: Arc<End>,
     spinner: Spinner,
-    /// The next record's cell, for waiting without the lock.
-    position: AtomicU32,
 }
 
 impl Receiver {
     pub(super) fn new(end: Arc<End>) -> Self {
-        Self { spinner: Spinner::new(end.options.spin), end, position: AtomicU32::new(0) }
+        Self { spinner: Spinner::new(end.options.spin), end }
     }
 
     /// Waits for the next message. After the last one it fails with [`Error::Closed`].
@@ -37,6 +34,7 @@ impl Receiver {
     }
 
     /// Like [`Receiver::recv`], but fails with [`Error::Timeout`] after `timeout`.
+    #[inline]
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Message> {
         self.recv_on(&[], timeout)
     }
@@ -44,31 +42,47 @@ impl Receiver {
     /// Like [`Receiver::recv_timeout`], for tensors that will be used on `streams`, one per device.
     /// Their work comes after the sender's, and reuse comes after theirs. Other devices use their
     /// default stream.
+    #[inline]
     pub fn recv_on(&self, streams: &[(Device, Stream)], timeout: Duration) -> Result<Message> {
+        let mut message = Message::default();
+        self.fill(&mut message, streams, timeout)?;
+        Ok(message)
+    }
+
+    /// Like [`Receiver::recv_timeout`], but drops what `message` has and reuses its buffers.
+    #[inline]
+    pub fn recv_into(&self, message: &mut Message, timeout: Duration) -> Result<()> {
+        message.clear();
+        self.fill(message, &[], timeout).inspect_err(|_| message.clear())
+    }
+
+    fn fill(
+        &self,
+        message: &mut Message,
+        streams: &[(Device, Stream)],
+        timeout: Duration,
+    ) -> Result<()> {
         let mut patience = self.end.patience(timeout);
-        loop {
-            if !self.wait(&mut patience)? {
-                return Err(Error::Timeout);
-            }
-            if let Some(message) = self.try_recv_on(streams)? {
-                return Ok(message);
+        while self.wait(&mut patience)? {
+            self.end.last_accepted.fetch_to_write();
+            self.end.last_lent.fetch_to_read();
+            if self.try_fill(message, streams)? {
+                return Ok(());
             }
         }
+        Err(Error::Timeout)
     }
 
     /// The next message, if it has arrived.
-    #[inline]
     pub fn try_recv(&self) -> Result<Option<Message>> {
-        self.try_recv_on(&[])
+        self.end.check_owner()?;
+        let mut message = Message::default();
+        Ok(self.try_fill(&mut message, &[])?.then_some(message))
     }
 
     #[inline]
-    fn try_recv_on(&self, streams: &[(Device, Stream)]) -> Result<Option<Message>> {
-        self.end.check_owner()?;
-        let mut inbound = lock(&self.end.inbound);
-        let message = inbound.try_recv(&self.end, streams);
-        self.position.store(inbound.read.cells, Relaxed);
-        message
+    fn try_fill(&self, message: &mut Message, streams: &[(Device, Stream)]) -> Result<bool> {
+        lock(&self.end.inbound).try_recv(&self.end, streams, message)
     }
 
     /// Waits up to `timeout` for a message, then skips to the newest and releases those before it.
@@ -128,7 +142,7 @@ impl Receiver {
         }
         let Some(ring) = end.in_ring.get().map(|ring| ring.get()) else { return Ok(true) };
         let is_ready =
-            || ring.record_len(self.position.load(Relaxed)).is_some() || end.is_input_over();
+            || ring.record_len(end.read_position.load(Relaxed)).is_some() || end.is_input_over();
         if is_ready() || patience.left().is_some_and(|left| self.spinner.spin(left, is_ready)) {
             return Ok(true);
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use storage_core::transport::{Intake, Loan, Reader};
+use storage_core::transport::{Hint, Intake, Loan, Reader};
 use storage_core::{Result, Sharing, Storage};
 
 use super::devices::signals::Signal;
@@ -21,25 +21,33 @@ pub(super) struct Sources {
 impl Sources {
     /// Any error about a local limit comes before the first loan is accepted.
     #[inline]
-    pub fn decode(&self, record: &[u8], signals: &mut Vec<Signal>) -> Result<Message> {
+    pub fn decode(
+        &self,
+        hint: &Hint,
+        record: &[u8],
+        message: &mut Message,
+        signals: &mut Vec<Signal>,
+    ) -> Result<()> {
         let mut reader = Reader::new(record, "message");
         let start: u64 = reader.get()?;
         if start & SPILLED != 0 {
-            return self.decode_spilled(&mut reader, start, signals);
+            return self.decode_spilled(hint, &mut reader, start, message, signals);
         }
-        let mut message = self.read_head(&mut reader, start, signals)?;
-        message.payload = reader.rest().to_vec();
-        Ok(message)
+        self.read_head(hint, &mut reader, start, message, signals)?;
+        message.payload.extend_from_slice(reader.rest());
+        Ok(())
     }
 
     /// The head and payload are in a block, and are copied out before they are looked at.
     #[cold]
     fn decode_spilled(
         &self,
+        hint: &Hint,
         reader: &mut Reader<'_>,
         start: u64,
+        message: &mut Message,
         signals: &mut Vec<Signal>,
-    ) -> Result<Message> {
+    ) -> Result<()> {
         let (head_len, payload_len): (usize, usize) = (reader.get()?, reader.get()?);
         let name = reader.get()?;
         let (intake, loan) = self.find(name, reader)?;
@@ -53,25 +61,30 @@ impl Sources {
         block.read(0, &mut head)?;
         block.read(head_len, &mut payload)?;
         let mut reader = Reader::new(&head, "message");
-        let mut message = self.read_head(&mut reader, start, signals)?;
+        self.read_head(hint, &mut reader, start, message, signals)?;
         reader.finish()?;
         message.payload = payload;
-        Ok(message)
+        Ok(())
     }
 
     #[inline]
     fn read_head(
         &self,
+        hint: &Hint,
         reader: &mut Reader<'_>,
         start: u64,
+        message: &mut Message,
         signals: &mut Vec<Signal>,
-    ) -> Result<Message> {
+    ) -> Result<()> {
         if start & HAS_DEVICE_PART != 0 {
             *signals = Signal::read_all(reader)?;
         }
-        codec::read_head(reader, |reader| match reader.get::<u64>()? {
+        codec::read_head(reader, message, |reader| match reader.get::<u64>()? {
             name if name & 1 != 0 => self.take_staged(name >> 1, reader),
-            name => self.find(name, reader).and_then(|(intake, loan)| intake.accept(loan)),
+            name => self.find(name, reader).and_then(|(intake, loan)| {
+                intake.hint(loan, hint);
+                intake.accept(loan)
+            }),
         })
     }
 

@@ -59,7 +59,7 @@ impl Unused {
         }
         match mem::replace(&mut *state, State::Gone) {
             State::Started(halves) => Ok(*halves),
-            _ => Err(Error::NotOwner),
+            _ => Err(Error::Closed),
         }
     }
 

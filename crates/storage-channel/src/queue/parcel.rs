@@ -175,7 +175,8 @@ impl Parcel {
         let mut storages = storages?.into_iter();
         let leases = self.annexed.len().checked_sub(reader.get()?);
         let leases = leases.ok_or_else(|| reader.malformed("a descriptor is missing"))?;
-        let mut message = codec::read_head(&mut reader, |reader| {
+        let mut message = Message::default();
+        codec::read_head(&mut reader, &mut message, |reader| {
             storages.next().ok_or_else(|| reader.malformed("a tensor has no storage"))
         })?;
         let mut uploads = Vec::new();

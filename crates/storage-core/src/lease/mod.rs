@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "a forked child swaps its column without a lock")]
 
 mod anchor;
+mod spare;
 
 use std::cell::UnsafeCell;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -70,6 +71,7 @@ unsafe impl Sync for Lease {}
 impl Lease {
     /// Call under the `delay_fork` that the seat was mapped under.
     pub fn new(segment: Arc<Segment>, seat: Seat, from_owner: bool) -> Arc<Self> {
+        spare::keep();
         Arc::new_cyclic(|this: &Weak<Self>| Self {
             seat: UnsafeCell::new(Some(seat)),
             reach: AtomicU32::new(0),
@@ -99,6 +101,11 @@ impl Lease {
 
     pub fn column(&self) -> Option<u32> {
         self.own_seat().map(|seat| seat.column)
+    }
+
+    #[inline]
+    pub fn address_of(&self, slot: u32) -> usize {
+        self.own_seat().map_or(0, |seat| seat.map.cell(slot).address())
     }
 
     /// Turns the sender's grant into a hold.
@@ -154,7 +161,7 @@ impl Lease {
         if held.peek().is_none() {
             return Inheritance::Nothing;
         }
-        if let Ok(heir) = ledger.fd().and_then(|fd| Seat::claim(ledger, fd)) {
+        if let Ok(heir) = ledger.fd().and_then(|fd| spare::with_room(|| Seat::claim(ledger, fd))) {
             for (slot, holds) in held {
                 heir.map.cell(slot).hold(holds);
                 ledger.row(slot).announce(heir.column);

@@ -137,6 +137,12 @@ impl Cell<'_> {
         self.held.fetch_sub(1, Release);
     }
 
+    /// Where the receiver's word is, for a prefetch.
+    #[inline]
+    pub fn address(self) -> usize {
+        std::ptr::from_ref(self.held).addr()
+    }
+
     pub fn pin(self) {
         self.held.fetch_or(PINNED, Relaxed);
     }

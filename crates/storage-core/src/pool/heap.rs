@@ -8,7 +8,7 @@ use std::{mem, thread};
 use super::shelf::{CHUNK, Shelf, Span};
 use super::stock::{PoolStats, Settings, Stock};
 use crate::backend::{Memory, backend};
-use crate::block::{Block, Home};
+use crate::block::{Block, BlockRef, Home};
 use crate::ledger::MAX_SLOTS;
 use crate::process::{Backoff, ForkHook, Generation, Registration};
 use crate::process::{lock, on_fork, schedule, try_lock};
@@ -42,7 +42,7 @@ impl Heap {
     }
 
     /// Adopted memory is an abandoned pool of one segment and one block.
-    pub fn adopt(backing: Backing) -> Result<Arc<Block>> {
+    pub fn adopt(backing: Backing) -> Result<BlockRef> {
         let (device, size) = (backing.device, backing.size);
         let backend = backend(device.backend())?;
         let uuid = if device.is_host() { Uuid::default() } else { device.info()?.uuid };
@@ -71,15 +71,15 @@ impl Heap {
         len.max(1).saturating_add(mask) & !mask
     }
 
-    #[inline]
-    fn issue(self: &Arc<Self>, stock: &mut Stock, span: Span, len: usize) -> Arc<Block> {
+    #[inline(always)]
+    fn issue(self: &Arc<Self>, stock: &mut Stock, span: Span, len: usize) -> BlockRef {
         let lease = stock.mark_live(span).lease.clone();
         lease.hold_new(span.slot);
         Block::new(Home::Pooled { lease, heap: self.clone(), span }, span.offset, len)
     }
 
     #[inline]
-    pub(super) fn allocate(self: &Arc<Self>, len: usize) -> Result<Arc<Block>> {
+    pub(super) fn allocate(self: &Arc<Self>, len: usize) -> Result<BlockRef> {
         let mut state = lock(&self.state);
         if let Some(span) = state.stock.reuse(self.size_for(len)) {
             return Ok(self.issue(&mut state.stock, span, len));
@@ -88,7 +88,7 @@ impl Heap {
         Ok(self.carve(&[len])?.remove(0))
     }
 
-    pub(super) fn allocate_many(self: &Arc<Self>, lens: &[usize]) -> Result<Vec<Arc<Block>>> {
+    pub(super) fn allocate_many(self: &Arc<Self>, lens: &[usize]) -> Result<Vec<BlockRef>> {
         let mut blocks = Vec::with_capacity(lens.len());
         for batch in lens.chunks(MAX_SLOTS as usize) {
             blocks.extend(self.carve(batch)?);
@@ -98,7 +98,7 @@ impl Heap {
 
     /// Carves one block for each of `lens`, which is not empty, from one range.
     #[cold]
-    fn carve(self: &Arc<Self>, lens: &[usize]) -> Result<Vec<Arc<Block>>> {
+    fn carve(self: &Arc<Self>, lens: &[usize]) -> Result<Vec<BlockRef>> {
         let total = lens.iter().fold(0, |sum: usize, &len| sum.saturating_add(self.size_for(len)));
         let mut state = lock(&self.state);
         let stock = &mut state.stock;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
-use super::{Reader, Ticket, Writer};
+use super::{Hint, Reader, Ticket, Writer};
 use crate::backend::Route;
 use crate::block::{Block, Home};
 use crate::host::memfd;
@@ -155,6 +155,14 @@ impl Grant {
         Ok(grant(&segment.ledger, &self.map, self.column, storage, slot))
     }
 
+    /// Points `hint` at the count that tells when `loan` has come back.
+    #[inline]
+    pub fn hint(&self, loan: Loan, hint: &Hint) {
+        if loan.slot < self.slots {
+            hint.point_at(self.map.cell(loan.slot).address());
+        }
+    }
+
     /// Takes back a loan of this grant that was never delivered.
     pub fn revoke(&mut self, loan: Loan) {
         if loan.slot < self.slots && self.generation.is_current() {
@@ -206,6 +214,14 @@ impl Intake {
         }
         let lease = Lease::new(segment, seat, read.from_owner);
         Ok(Self { lease, generation: Generation::current() })
+    }
+
+    /// Points `hint` at the count that accepting a loan like `loan` writes.
+    #[inline]
+    pub fn hint(&self, loan: Loan, hint: &Hint) {
+        if loan.slot < self.lease.ledger().slots() {
+            hint.point_at(self.lease.address_of(loan.slot));
+        }
     }
 
     /// Where the segment is.

@@ -5,10 +5,12 @@
 //! [`Loan`], a few plain bytes. [`Handle`](crate::Handle) is the simpler way, where a few system
 //! calls per hand-off do not matter.
 
+mod hint;
 mod loan;
 mod ticket;
 mod wire;
 
+pub use hint::Hint;
 pub use loan::{Grant, Intake, Loan, SegmentId};
 pub use wire::{Reader, WIRE_VERSION, Writer};
 

@@ -60,6 +60,12 @@ impl<'a> Reader<'a> {
     /// Reads a number that must fit in `T`.
     #[inline]
     pub fn get<T: TryFrom<u64>>(&mut self) -> Result<T> {
+        if let [byte @ 0..0x80, rest @ ..] = self.rest
+            && let Ok(number) = T::try_from(u64::from(*byte))
+        {
+            self.rest = rest;
+            return Ok(number);
+        }
         let mut number = 0;
         for (index, &byte) in self.rest.iter().enumerate().take(10) {
             number |= u64::from(byte & 0x7f) << (7 * index);

@@ -1,11 +1,14 @@
 //! A typed, strided view of a storage.
 
+mod layout;
+
 use std::fmt;
 use std::ops::Range;
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use crate::{DType, Device, Element, Error, Pool, Result, Storage, StorageMut};
+use layout::Dims;
 
 /// A [`Storage`] with a dtype, shape, strides and offset. Every element lies inside the storage.
 ///
@@ -13,8 +16,7 @@ use crate::{DType, Device, Element, Error, Pool, Result, Storage, StorageMut};
 #[derive(Clone)]
 pub struct Tensor {
     storage: Storage,
-    /// The shape, then the strides.
-    dims: SmallVec<[usize; 8]>,
+    dims: Dims,
     offset: usize,
     dtype: DType,
 }
@@ -24,19 +26,15 @@ impl Tensor {
     pub const MAX_RANK: usize = 64;
 
     /// A contiguous view that starts at the storage's first byte.
-    #[inline]
+    #[inline(always)]
     pub fn new(storage: Storage, dtype: DType, shape: &[usize]) -> Result<Self> {
-        let mut dims = SmallVec::from_slice(shape);
-        dims.resize(shape.len() * 2, 0);
-        let mut step = 1usize;
-        for (stride, &extent) in dims[shape.len()..].iter_mut().zip(shape).rev() {
-            *stride = step;
-            step = step.saturating_mul(extent.max(1));
-        }
-        Self::checked(storage, dtype, dims, 0)
+        let mut strides: SmallVec<[usize; 4]> = smallvec![0; shape.len()];
+        layout::row_major(shape, &mut strides);
+        Self::strided(storage, dtype, shape, &strides, 0)
     }
 
     /// A view with any strides and offset.
+    #[inline(always)]
     pub fn strided(
         storage: Storage,
         dtype: DType,
@@ -44,13 +42,11 @@ impl Tensor {
         strides: &[usize],
         offset: usize,
     ) -> Result<Self> {
-        if shape.len() != strides.len() {
-            let reason = format!("shape {shape:?} and strides {strides:?} differ in length");
-            return Err(Error::invalid("tensor", reason));
+        let span = layout::span(dtype, shape, strides, offset);
+        if shape.len() != strides.len() || span.is_none_or(|span| span.end > storage.len()) {
+            return Err(misfit(storage.len(), dtype, shape, strides, offset));
         }
-        let mut dims = SmallVec::from_slice(shape);
-        dims.extend_from_slice(strides);
-        Self::checked(storage, dtype, dims, offset)
+        Ok(Self { storage, dims: Dims::new(shape, strides), offset, dtype })
     }
 
     /// A frozen copy of `values` in `pool`.
@@ -64,48 +60,6 @@ impl Tensor {
         Self::new(storage.freeze(), T::DTYPE, shape)
     }
 
-    #[inline]
-    fn checked(
-        storage: Storage,
-        dtype: DType,
-        dims: SmallVec<[usize; 8]>,
-        offset: usize,
-    ) -> Result<Self> {
-        let tensor = Self { storage, dims, offset, dtype };
-        match tensor.checked_span() {
-            Some(span) if span.end <= tensor.storage.len() => Ok(tensor),
-            _ => Err(tensor.misfit()),
-        }
-    }
-
-    #[cold]
-    fn misfit(&self) -> Error {
-        let reason = match self.shape().len() {
-            rank if rank > Self::MAX_RANK => format!("{rank} dimensions, over {}", Self::MAX_RANK),
-            _ => format!("{self:?} does not fit in its storage of {} bytes", self.storage.len()),
-        };
-        Error::invalid("tensor", reason)
-    }
-
-    /// `None` if any size would not fit in the signed 64 bits that other libraries use.
-    #[inline]
-    fn checked_span(&self) -> Option<Range<usize>> {
-        let (mut bits, mut last, mut all) = (self.dtype.bits(), self.offset, self.offset);
-        let mut is_empty = false;
-        for (&extent, &stride) in self.shape().iter().zip(self.strides()) {
-            is_empty |= extent == 0;
-            bits = bits.checked_mul(extent.max(1))?;
-            last = last.checked_add(extent.saturating_sub(1).checked_mul(stride)?)?;
-            all |= stride;
-        }
-        all = all.checked_mul(self.dtype.bits())? | bits;
-        if self.shape().len() > Self::MAX_RANK || isize::try_from(all).is_err() {
-            return None;
-        }
-        let end = last.checked_add(1)?.checked_mul(self.dtype.bits())?.div_ceil(8);
-        Some(if is_empty { 0..0 } else { self.offset * self.dtype.bits() / 8..end })
-    }
-
     /// The storage that it views.
     #[inline]
     pub fn storage(&self) -> &Storage {
@@ -113,6 +67,7 @@ impl Tensor {
     }
 
     /// Where the elements are.
+    #[inline]
     pub fn device(&self) -> Device {
         self.storage.device()
     }
@@ -126,13 +81,13 @@ impl Tensor {
     /// The extent of each dimension.
     #[inline]
     pub fn shape(&self) -> &[usize] {
-        &self.dims[..self.dims.len() / 2]
+        self.dims.shape()
     }
 
     /// The distance between neighbours along each dimension.
     #[inline]
     pub fn strides(&self) -> &[usize] {
-        &self.dims[self.dims.len() / 2..]
+        self.dims.strides()
     }
 
     /// The position of the first element in the storage.
@@ -153,7 +108,7 @@ impl Tensor {
 
     /// The bytes of the storage from the first element to the last.
     pub fn span(&self) -> Range<usize> {
-        self.checked_span().unwrap_or_default()
+        layout::span(self.dtype, self.shape(), self.strides(), self.offset).unwrap_or_default()
     }
 
     /// Whether the elements lie in row-major order with no gaps.
@@ -289,6 +244,21 @@ impl Tensor {
     }
 }
 
+#[cold]
+fn misfit(size: usize, dtype: DType, shape: &[usize], strides: &[usize], offset: usize) -> Error {
+    let reason = if shape.len() > Tensor::MAX_RANK {
+        format!("{} dimensions, over {}", shape.len(), Tensor::MAX_RANK)
+    } else if shape.len() != strides.len() {
+        format!("shape {shape:?} and strides {strides:?} differ in length")
+    } else {
+        format!(
+            "{dtype} {shape:?} with strides {strides:?} and offset {offset} does not fit in its \
+             storage of {size} bytes"
+        )
+    };
+    Error::invalid("tensor", reason)
+}
+
 fn zeroed<T: Element>(len: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(len)
         .map_err(|()| Error::os("allocating a buffer", std::io::ErrorKind::OutOfMemory))
@@ -298,7 +268,7 @@ impl From<Storage> for Tensor {
     /// Views the whole storage as bytes.
     #[inline]
     fn from(storage: Storage) -> Self {
-        let dims = SmallVec::from_slice(&[storage.len(), 1]);
+        let dims = Dims::new(&[storage.len()], &[1]);
         Self { storage, dims, offset: 0, dtype: DType::U8 }
     }
 }
