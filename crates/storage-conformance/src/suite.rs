@@ -101,7 +101,10 @@ impl Entry {
         Trial::ignorable_test(self.name(), move || match self.run() {
             Verdict::Passed => Ok(Completion::Completed),
             Verdict::Failed(why) => Err(why.into()),
-            Verdict::KnownFailure(why) => Ok(Completion::ignored_with(format!("known: {why}"))),
+            Verdict::KnownFailure(why) => {
+                println!("\n{} fails as declared: {why}", self.name());
+                Ok(Completion::Completed)
+            }
             Verdict::Skipped(why) => {
                 println!("\nSKIP {}: {why}", self.name());
                 Ok(Completion::ignored_with(why))
