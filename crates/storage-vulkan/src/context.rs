@@ -1,0 +1,235 @@
+//! A logical device, and submitting to its queues.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use ash::{khr, vk};
+use storage_core::process::lock;
+
+use crate::copier::Copier;
+use crate::physical::Physical;
+use crate::{Outcome, check};
+
+/// Set to `queue`, it makes host copies go as on a discrete GPU even where memory can be mapped.
+const COPY_VARIABLE: &str = "TENSORLEND_VULKAN_COPY";
+
+/// The `VkDevice` in which one physical device's storage lives. It is never destroyed.
+pub struct Context {
+    pub(crate) physical: Physical,
+    pub(crate) device: ash::Device,
+    pub(crate) external: Outcome<khr::external_memory_fd::Device>,
+    pub(crate) may_map: bool,
+    pub(crate) copier: Mutex<Option<Copier>>,
+    queue_family: u32,
+    queue: vk::Queue,
+    queue_lock: Mutex<()>,
+    /// Only a barrier. A fence alone would not make earlier writes visible to the host.
+    flush: vk::CommandBuffer,
+}
+
+impl Context {
+    pub(crate) fn create(physical: &Physical) -> Outcome<Self> {
+        let family = physical.queue_family()?;
+        let queues = [vk::DeviceQueueCreateInfo::default()
+            .queue_family_index(family)
+            .queue_priorities(&[1.0])];
+        let extensions = [khr::external_memory_fd::NAME.as_ptr()];
+        let wanted = vk::DeviceCreateInfo::default()
+            .queue_create_infos(&queues)
+            .enabled_extension_names(&extensions[..physical.sharing.is_ok().into()]);
+        // SAFETY: the device has that family and extension, and nobody else has the new queue.
+        unsafe {
+            let device = physical.instance.create_device(physical.handle, &wanted, None);
+            let device = check("vkCreateDevice", device)?;
+            let queue = device.get_device_queue(family, 0);
+            Self::new(physical.clone(), device, family, queue)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`adopt_device`](crate::adopt_device).
+    pub(crate) unsafe fn new(
+        physical: Physical,
+        device: ash::Device,
+        queue_family: u32,
+        queue: vk::Queue,
+    ) -> Outcome<Self> {
+        let (instance, name) = (&physical.instance, c"vkGetMemoryFdKHR".as_ptr());
+        // SAFETY: the caller's promise.
+        let is_enabled = unsafe { instance.get_device_proc_addr(device.handle(), name) }.is_some();
+        let external = physical.sharing.clone().and_then(|()| match is_enabled {
+            true => Ok(khr::external_memory_fd::Device::new(instance, &device)),
+            false => Err("the adopted VkDevice does not enable VK_KHR_external_memory_fd".into()),
+        });
+        let mut context = Self {
+            physical,
+            device,
+            external,
+            may_map: std::env::var_os(COPY_VARIABLE).is_none_or(|value| value != "queue"),
+            copier: Mutex::new(None),
+            queue_family,
+            queue,
+            queue_lock: Mutex::new(()),
+            flush: vk::CommandBuffer::null(),
+        };
+        context.flush = context.new_commands()?;
+        // SAFETY: the command buffer is new.
+        unsafe {
+            context.record(context.flush, vk::CommandBufferUsageFlags::SIMULTANEOUS_USE, || ())
+        }?;
+        Ok(context)
+    }
+
+    /// The logical device.
+    pub fn device(&self) -> &ash::Device {
+        &self.device
+    }
+
+    /// The instance that it was made from.
+    pub fn instance(&self) -> &ash::Instance {
+        &self.physical.instance
+    }
+
+    /// The physical device, as that instance knows it.
+    pub fn physical_device(&self) -> vk::PhysicalDevice {
+        self.physical.handle
+    }
+
+    /// The family of [`Context::queue`], and of every queue that is used as a stream.
+    pub fn queue_family(&self) -> u32 {
+        self.queue_family
+    }
+
+    /// The default stream.
+    pub fn queue(&self) -> vk::Queue {
+        self.queue
+    }
+
+    /// Vulkan lets one thread at a time use a queue, and tensorlend submits from its own threads.
+    /// Hold this while you submit, and neither use nor drop a storage meanwhile.
+    #[must_use]
+    pub fn lock_queues(&self) -> impl Sized + '_ {
+        lock(&self.queue_lock)
+    }
+
+    /// A command buffer in a pool of its own, so that recording it needs no other lock.
+    pub(crate) fn new_commands(&self) -> Outcome<vk::CommandBuffer> {
+        let pool = vk::CommandPoolCreateInfo::default()
+            .queue_family_index(self.queue_family)
+            .flags(vk::CommandPoolCreateFlags::RESET_COMMAND_BUFFER);
+        // SAFETY: the family is the device's.
+        let pool =
+            check("vkCreateCommandPool", unsafe { self.device.create_command_pool(&pool, None) })?;
+        let one =
+            vk::CommandBufferAllocateInfo::default().command_pool(pool).command_buffer_count(1);
+        // SAFETY: the pool is ours alone.
+        Ok(check("vkAllocateCommandBuffers", unsafe {
+            self.device.allocate_command_buffers(&one)
+        })?[0])
+    }
+
+    /// Records what `body` adds, between barriers against all other work and the host.
+    ///
+    /// # Safety
+    ///
+    /// `commands` must be neither pending nor in use by another thread.
+    pub(crate) unsafe fn record(
+        &self,
+        commands: vk::CommandBuffer,
+        usage: vk::CommandBufferUsageFlags,
+        body: impl FnOnce(),
+    ) -> Outcome {
+        use vk::{AccessFlags as Access, PipelineStageFlags as Stage};
+        let everything = [vk::MemoryBarrier::default()
+            .src_access_mask(Access::MEMORY_WRITE)
+            .dst_access_mask(Access::MEMORY_READ | Access::MEMORY_WRITE | Access::HOST_READ)];
+        let (before, after) = (Stage::ALL_COMMANDS, Stage::ALL_COMMANDS | Stage::HOST);
+        let (device, flags) = (&self.device, vk::DependencyFlags::empty());
+        let begin = vk::CommandBufferBeginInfo::default().flags(usage);
+        // SAFETY: the caller's promise.
+        unsafe {
+            check("vkBeginCommandBuffer", device.begin_command_buffer(commands, &begin))?;
+            device.cmd_pipeline_barrier(commands, before, after, flags, &everything, &[], &[]);
+            body();
+            device.cmd_pipeline_barrier(commands, before, after, flags, &everything, &[], &[]);
+            check("vkEndCommandBuffer", device.end_command_buffer(commands))
+        }
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Context").field(&self.physical.info.name).finish()
+    }
+}
+
+/// Tells when its latest submission has finished.
+pub(crate) struct Fence {
+    pub context: Arc<Context>,
+    /// False until a submission has succeeded, when there is nothing to wait for.
+    is_submitted: Mutex<bool>,
+    handle: vk::Fence,
+}
+
+impl Fence {
+    pub fn new(context: &Arc<Context>) -> Outcome<Self> {
+        // SAFETY: the device is live.
+        let handle = unsafe { context.device.create_fence(&Default::default(), None) };
+        let handle = check("vkCreateFence", handle)?;
+        Ok(Self { context: context.clone(), is_submitted: Mutex::new(false), handle })
+    }
+
+    /// Marks the work now on `queue`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Fence::submit`].
+    pub unsafe fn mark(&self, queue: vk::Queue) -> Outcome {
+        // SAFETY: the caller's promise, and `flush` may be pending any number of times.
+        unsafe { self.submit(queue, self.context.flush) }
+    }
+
+    /// # Safety
+    ///
+    /// `queue` must be of the context's device and family, `commands` must be ready to run, and the
+    /// fence's last submission must have finished.
+    pub unsafe fn submit(&self, queue: vk::Queue, commands: vk::CommandBuffer) -> Outcome {
+        let (device, commands) = (&self.context.device, [commands]);
+        let batch = [vk::SubmitInfo::default().command_buffers(&commands)];
+        let mut is_submitted = lock(&self.is_submitted);
+        *is_submitted = false;
+        let _turn = self.context.lock_queues();
+        // SAFETY: the caller's promise, and the locks keep other threads off the fence and queue.
+        unsafe {
+            check("vkResetFences", device.reset_fences(&[self.handle]))?;
+            check("vkQueueSubmit", device.queue_submit(queue, &batch, self.handle))?;
+        }
+        *is_submitted = true;
+        Ok(())
+    }
+
+    pub fn is_done(&self) -> Outcome<bool> {
+        let is_submitted = lock(&self.is_submitted);
+        // SAFETY: the fence is the device's.
+        let status = || unsafe { self.context.device.get_fence_status(self.handle) };
+        Ok(!*is_submitted || check("vkGetFenceStatus", status())?)
+    }
+
+    pub fn wait(&self) -> Outcome {
+        let is_submitted = lock(&self.is_submitted);
+        // SAFETY: the fence is the device's.
+        let wait =
+            || unsafe { self.context.device.wait_for_fences(&[self.handle], true, u64::MAX) };
+        if *is_submitted { check("vkWaitForFences", wait()) } else { Ok(()) }
+    }
+}
+
+impl Drop for Fence {
+    fn drop(&mut self) {
+        // A wait fails only on a lost device, whose fences may be destroyed.
+        let _ = self.wait();
+        // SAFETY: no submission is using the fence.
+        unsafe { self.context.device.destroy_fence(self.handle, None) };
+    }
+}
