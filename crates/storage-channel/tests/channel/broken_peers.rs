@@ -23,6 +23,7 @@ tests![
     a_truncated_or_oversized_record_is_an_error,
     records_with_random_damage_give_an_error_or_readable_tensors,
     a_peer_that_overwrites_our_ring_and_ledger_causes_no_panic_and_no_hang,
+    a_blocked_send_wakes_when_the_peer_dies_halfway_through_waking_it,
 ];
 
 const CELLS: u64 = 2048;
@@ -256,4 +257,18 @@ fn a_peer_that_overwrites_our_ring_and_ledger_causes_no_panic_and_no_hang() {
         pool.trim();
         assert_eq!((pool.stats().live_storages, number_of(&held)), (1, 0));
     }
+}
+
+fn a_blocked_send_wakes_when_the_peer_dies_halfway_through_waking_it() {
+    const WRITER_BED: u64 = 128;
+    let Impostor { socket, end, .. } = Impostor::greeted();
+    while end.try_send(&note("fills it")).is_ok() {}
+    let ring = File::from(socket.recv().1.remove(0));
+    let sender = std::thread::spawn(move || end.send(&note("no room")));
+    census::this_process().wait_until_asleep();
+    // A receiver first takes the sleeper's mark away, and only then calls the kernel.
+    ring.write_all_at(&4u32.to_le_bytes(), WRITER_BED).unwrap();
+    drop(socket);
+    eventually("the sender wakes", || sender.is_finished());
+    assert_fails!(sender.join().unwrap(), Error::Closed);
 }

@@ -24,6 +24,7 @@ tests![
     another_user_is_refused_by_default_and_told_so,
     an_allowed_user_shares_and_forwards_without_a_copy,
     a_client_refuses_a_strangers_listener_unless_it_allows_that_user,
+    accepting_at_the_descriptor_limit_loses_no_client,
 ];
 
 const STRANGER: u32 = 65_534;
@@ -184,4 +185,18 @@ fn a_client_refuses_a_strangers_listener_unless_it_allows_that_user() {
     assert_eq!(stranger.number(), 1);
     assert_fails!(connect("socket"), Error::Refused { user: STRANGER, .. });
     Options::new().allow_user(STRANGER).connect("socket").unwrap();
+}
+
+fn accepting_at_the_descriptor_limit_loses_no_client() {
+    let listener = listen("socket").unwrap();
+    spawn(|_| lend(&connect("socket").unwrap(), &note("hello"))).join();
+    let mut files = os::use_up_descriptors(0);
+    let end = loop {
+        match listener.accept_timeout(SHORT) {
+            Err(Error::Storage(storage_core::Error::DescriptorLimit { .. })) => files.pop(),
+            outcome => break outcome.unwrap(),
+        };
+    };
+    drop(files);
+    assert_eq!(next(&end).payload, b"hello");
 }

@@ -28,6 +28,8 @@ tests![
     a_poll_descriptor_made_late_shows_the_messages_already_there,
     an_event_loop_misses_no_wake_up,
     signals_interrupt_only_an_end_that_asks_for_it,
+    the_byte_capacity_counts_storage_whose_pool_has_been_dropped,
+    an_end_that_was_closed_before_its_first_use_says_so,
 ];
 
 fn is_readable(fd: BorrowedFd<'_>, within: Duration) -> bool {
@@ -305,4 +307,18 @@ fn signals_interrupt_only_an_end_that_asks_for_it() {
     assert_fails!(os::under_signals(|| options.connect_timeout("none", LONG)), Error::Interrupted);
     assert_eq!(next(&other).payload, b"fills it");
     assert_fails!(os::under_signals(|| other.recv()), Error::Interrupted);
+}
+
+fn the_byte_capacity_counts_storage_whose_pool_has_been_dropped() {
+    let (_holder, end) = peer_with(&Options::new().byte_capacity(2 * MIB), hold_one);
+    (0..2).for_each(|number| lend(&end, &numbered(&Pool::host(), MIB, number)));
+    this_process().wait_until_asleep();
+    assert_fails!(end.try_send(&numbered(&Pool::host(), MIB, 2)), Error::Full(Limit::Bytes(_)));
+}
+
+fn an_end_that_was_closed_before_its_first_use_says_so() {
+    let (one, other) = pair().unwrap();
+    one.close();
+    assert_ended(&other);
+    assert_ended(&one);
 }

@@ -17,6 +17,7 @@ tests![
     ten_thousand_forks_that_exec_keep_memory_and_descriptors_flat,
     a_fork_at_the_descriptor_limit_still_protects_what_the_child_inherited,
     a_borrowers_fork_at_the_descriptor_limit_holds_until_both_have_gone,
+    memory_inherited_at_the_descriptor_limit_comes_back_after_the_child,
 ];
 
 fn inherited_storage_is_held_until_the_child_drops_it() {
@@ -167,4 +168,12 @@ fn a_borrowers_fork_at_the_descriptor_limit_holds_until_both_have_gone() {
     assert_pinned(&pool, 1);
     borrower.ask("drop");
     eventually("the block is back", || scribble(&pool, MIB) == 2);
+}
+fn memory_inherited_at_the_descriptor_limit_comes_back_after_the_child() {
+    let pool = pool_of(2 * MIB);
+    let storage = filled(&pool, MIB, 1);
+    let files = os::use_up_descriptors(2);
+    fork(move |_| assert_filled(storage.as_slice(), 1)).join();
+    drop(files);
+    assert_pinned(&pool, 0);
 }
