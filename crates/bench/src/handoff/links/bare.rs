@@ -4,8 +4,8 @@
 
 use std::fs::File;
 use std::hint::spin_loop;
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use anyhow::Result;
 use memmap2::MmapRaw;
@@ -14,10 +14,13 @@ use rustix::thread::futex;
 use super::{Job, Link, Role, Seen};
 use crate::handoff::Wait;
 
+const SLEEPER: u32 = 1;
+const STEP: u32 = 2;
+
 #[repr(C, align(128))]
 struct Line {
+    /// Grows by `STEP` with each message, above the `SLEEPER` bit.
     sent: AtomicU32,
-    has_sleeper: AtomicBool,
     len: AtomicUsize,
 }
 
@@ -51,11 +54,12 @@ impl Link for Bare {
 
     #[inline]
     fn send(&mut self, len: usize, _: Option<u8>) -> Result<()> {
-        self.sent += 1;
+        self.sent += STEP;
         let line = self.line(self.outward);
         line.len.store(len, Relaxed);
-        line.sent.store(self.sent, if self.parks { SeqCst } else { Release });
-        if self.parks && line.has_sleeper.swap(false, SeqCst) {
+        if !self.parks {
+            line.sent.store(self.sent, Release);
+        } else if line.sent.swap(self.sent, Release) & SLEEPER != 0 {
             futex::wake(&line.sent, futex::Flags::empty(), 1)?;
         }
         Ok(())
@@ -64,16 +68,18 @@ impl Link for Bare {
     #[inline]
     fn receive(&mut self, mut look: impl FnMut(Seen<'_>)) -> Result<()> {
         let line = self.line(1 - self.outward);
-        while line.sent.load(SeqCst) == self.received {
+        while line.sent.load(Acquire) & !SLEEPER == self.received {
             if self.parks {
-                line.has_sleeper.store(true, SeqCst);
-                let _ = futex::wait(&line.sent, futex::Flags::empty(), self.received, None);
+                // If a message came first, both calls fail and the loop ends.
+                let asleep = self.received | SLEEPER;
+                let _ = line.sent.compare_exchange(self.received, asleep, Relaxed, Relaxed);
+                let _ = futex::wait(&line.sent, futex::Flags::empty(), asleep, None);
             } else {
                 spin_loop();
             }
         }
         look(Seen { len: line.len.load(Relaxed), bytes: &[] });
-        self.received += 1;
+        self.received += STEP;
         Ok(())
     }
 
