@@ -1,0 +1,174 @@
+//! `Connection`.
+
+use std::borrow::Cow;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::Mutex;
+
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+use storage_core::process::lock;
+
+use super::message::{self, Message};
+use super::{Closable, duplicate, options};
+use crate::blocking::{self, Wakes};
+use crate::error::OrRaise;
+use crate::{object, stats};
+
+/// One end of a two-way connection, from `pipe`, `connect` or `Listener.accept`.
+///
+/// Any number of threads may use it. An end of a pipe belongs to the first process that uses it,
+/// and until then it can be an argument of a `Process`.
+#[pyclass(frozen, weakref, module = "tensorlend")]
+pub struct Connection {
+    end: Closable<storage_channel::Connection>,
+    /// The options as they were given, which go with the end to another process.
+    keywords: Option<Py<PyDict>>,
+    /// The descriptor that pickling gave out, which must stay open until the child has started.
+    passed: Mutex<Option<OwnedFd>>,
+}
+
+impl Connection {
+    pub(super) fn new(end: storage_channel::Connection) -> Self {
+        Self { end: Closable::new(end), keywords: None, passed: Mutex::default() }
+    }
+
+    fn passable(end: storage_channel::Connection, keywords: Option<&Bound<'_, PyDict>>) -> Self {
+        Self { keywords: keywords.map(|keywords| keywords.clone().unbind()), ..Self::new(end) }
+    }
+}
+
+fn deliver(py: Python<'_>, message: storage_channel::Message) -> PyResult<Bound<'_, PyAny>> {
+    stats::count_received(&message);
+    object::decode(py, message)
+}
+
+#[pymethods]
+impl Connection {
+    /// Sends nested dicts, lists, tuples, scalars, strings, bytes and tensors, or a `Message`. Once
+    /// this has returned, it arrives even if this process is killed.
+    ///
+    /// Lent memory is shared. Other memory is copied once, and the result has a `Copy` for each
+    /// such tensor. Raises `TimeoutError` if the connection stays full for `timeout` seconds.
+    #[pyo3(signature = (obj, timeout=None))]
+    fn send<'py>(
+        &self,
+        obj: &Bound<'py, PyAny>,
+        timeout: Option<f64>,
+    ) -> PyResult<Bound<'py, PyTuple>> {
+        let (py, end) = (obj.py(), self.end.get()?);
+        let message = match obj.cast::<Message>() {
+            Ok(message) => Cow::Borrowed(&message.get().0),
+            Err(_) => Cow::Owned(object::encode(obj)?),
+        };
+        message::report(py, &blocking::wait(py, timeout, |turn| end.send_timeout(&message, turn))?)
+    }
+
+    /// The next object. Raises `TimeoutError` after `timeout` seconds, and `EOFError` once the peer
+    /// is gone and everything that it sent has been received.
+    #[pyo3(signature = (timeout=None))]
+    fn recv<'py>(&self, py: Python<'py>, timeout: Option<f64>) -> PyResult<Bound<'py, PyAny>> {
+        let end = self.end.get()?;
+        deliver(py, blocking::wait(py, timeout, |turn| end.recv_timeout(turn))?)
+    }
+
+    /// Like `recv`, but skips to the newest object and releases those before it.
+    #[pyo3(signature = (timeout=None))]
+    fn recv_latest<'py>(
+        &self,
+        py: Python<'py>,
+        timeout: Option<f64>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let end = self.end.get()?;
+        deliver(py, blocking::wait(py, timeout, |turn| end.recv_latest(turn))?)
+    }
+
+    /// Like `recv`, but gives the `Message` whatever its kind, without decoding it.
+    #[pyo3(signature = (timeout=None))]
+    fn recv_message(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Message> {
+        let end = self.end.get()?;
+        let message = blocking::wait(py, timeout, |turn| end.recv_timeout(turn));
+        message.inspect(stats::count_received).map(Message)
+    }
+
+    /// `send`, for asyncio. If it is cancelled, nothing has been sent.
+    fn send_async<'py>(
+        slf: &Bound<'py, Self>,
+        obj: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        slf.py().import("tensorlend._asyncio")?.call_method1("send", (slf, obj))
+    }
+
+    /// `recv`, for asyncio. If it is cancelled, no message is lost.
+    fn recv_async<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        slf.py().import("tensorlend._asyncio")?.call_method1("recv", (slf,))
+    }
+
+    /// Waits up to `timeout` seconds until `recv` would not block, and says whether that is so.
+    #[pyo3(signature = (timeout=0.0))]
+    fn poll(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<bool> {
+        let end = self.end.get()?;
+        blocking::wait_until(py, timeout, Wakes::OnSignal, |turn| end.poll(turn))
+    }
+
+    /// A descriptor for `selectors`. It is readable while a message or the end of the stream is
+    /// waiting, and rarely when neither is, so follow it with `recv(timeout=0)`. Never read it.
+    fn fileno(&self) -> PyResult<RawFd> {
+        Ok(self.end.get()?.poll_fd().or_raise()?.as_raw_fd())
+    }
+
+    /// A `Route` for the host, and for each device that this end has sent from.
+    fn routes<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let record = py.import("tensorlend._reports")?.getattr("Route")?;
+        let reports = self.end.get()?.routes().or_raise()?.into_iter();
+        reports
+            .map(|r| record.call1((r.device.to_string(), r.peer_device, r.route, r.passed_over)))
+            .collect()
+    }
+
+    /// Closes this end and wakes the threads that wait on it. What was sent still arrives, and
+    /// tensors that were received stay valid.
+    fn close(&self) {
+        lock(&self.passed).take();
+        if let Some(end) = self.end.take() {
+            end.close();
+        }
+    }
+
+    /// Whether `close` has been called.
+    #[getter]
+    fn closed(&self) -> bool {
+        self.end.is_closed()
+    }
+
+    fn __enter__(slf: Py<Self>) -> Py<Self> {
+        slf
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
+        self.close();
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let passing = py.import("tensorlend._passing")?;
+        let fd = self.end.get()?.unused_fd().or_raise()?;
+        let fd = lock(&self.passed).get_or_insert(fd).as_raw_fd();
+        passing.call_method1("reduce_connection", (fd, &self.keywords))
+    }
+}
+
+/// Two connected ends, each with the given options.
+#[pyfunction]
+#[pyo3(signature = (**options))]
+pub fn pipe(options: Option<&Bound<'_, PyDict>>) -> PyResult<(Connection, Connection)> {
+    let (one, other) = self::options(options)?.pair().or_raise()?;
+    Ok((Connection::passable(one, options), Connection::passable(other, options)))
+}
+
+/// The unused end of a pipe, from a copy of its descriptor.
+#[pyfunction]
+#[pyo3(signature = (fd, **options))]
+pub fn open_connection(fd: RawFd, options: Option<&Bound<'_, PyDict>>) -> PyResult<Connection> {
+    let end = self::options(options)?.open_fd(duplicate(fd)?).or_raise()?;
+    Ok(Connection::passable(end, options))
+}

@@ -1,0 +1,123 @@
+//! The ends of the many-producer, many-consumer queue, under `tensorlend.torch.multiprocessing`.
+
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use storage_channel::Error;
+
+use super::message::{self, Message};
+use super::{Closable, duplicate, options};
+use crate::blocking::{self, Wakes};
+use crate::error::OrRaise;
+use crate::stats;
+
+const LEASE_PAUSE: Duration = Duration::from_millis(5);
+
+/// The producers' end of a queue. The constructor takes a copy of such an end's descriptor.
+#[pyclass(frozen, module = "tensorlend._native")]
+pub struct QueueSender(Closable<storage_channel::QueueSender>);
+
+#[pymethods]
+impl QueueSender {
+    #[new]
+    fn new(fd: RawFd) -> PyResult<Self> {
+        options(None)?.open_queue_sender(duplicate(fd)?).map(Closable::new).map(Self).or_raise()
+    }
+
+    /// Sends `message`, and returns the copies that this took.
+    #[pyo3(signature = (message, timeout=None))]
+    fn send<'py>(
+        &self,
+        py: Python<'py>,
+        message: &Message,
+        timeout: Option<f64>,
+    ) -> PyResult<Bound<'py, PyTuple>> {
+        let end = self.0.get()?;
+        let send = |turn: Duration| match end.send_timeout(&message.0, turn) {
+            // Each unread message has a lease, so this is one more way for a queue to be full.
+            Err(Error::Storage(storage_core::Error::LeaseLimit { .. })) => {
+                thread::sleep(turn.min(LEASE_PAUSE));
+                Err(Error::Timeout)
+            }
+            outcome => outcome,
+        };
+        message::report(py, &blocking::wait(py, timeout, send)?)
+    }
+
+    /// The descriptor that stands for this end.
+    fn fileno(&self) -> PyResult<RawFd> {
+        Ok(self.0.get()?.as_fd().as_raw_fd())
+    }
+
+    /// Closes this process's copy of the end.
+    fn close(&self) {
+        self.0.take();
+    }
+}
+
+/// The consumers' end of a queue. The constructor takes a copy of such an end's descriptor.
+#[pyclass(frozen, module = "tensorlend._native")]
+pub struct QueueReceiver(Closable<storage_channel::QueueReceiver>);
+
+#[pymethods]
+impl QueueReceiver {
+    #[new]
+    fn new(fd: RawFd) -> PyResult<Self> {
+        options(None)?.open_queue_receiver(duplicate(fd)?).map(Closable::new).map(Self).or_raise()
+    }
+
+    /// The next message.
+    #[pyo3(signature = (timeout=None))]
+    fn recv(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Message> {
+        let end = self.0.get()?;
+        let message = blocking::wait(py, timeout, |turn| end.recv_timeout(turn));
+        message.inspect(stats::count_received).map(Message)
+    }
+
+    /// Waits for a message or the end of the stream, and says whether there is one.
+    #[pyo3(signature = (timeout=0.0))]
+    fn poll(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<bool> {
+        let end = self.0.get()?;
+        blocking::wait_until(py, timeout, Wakes::OnSignal, |turn| end.poll(turn))
+    }
+
+    /// The descriptor that stands for this end. It is readable while a message is waiting.
+    fn fileno(&self) -> PyResult<RawFd> {
+        Ok(self.0.get()?.as_fd().as_raw_fd())
+    }
+
+    /// Closes this process's copy of the end.
+    fn close(&self) {
+        self.0.take();
+    }
+}
+
+/// A message that also carries copies of `descriptors`, which only a queue can send.
+#[pyfunction]
+pub fn queue_message(
+    payload: &Bound<'_, PyAny>,
+    tensors: Vec<Bound<'_, PyAny>>,
+    descriptors: Vec<RawFd>,
+) -> PyResult<Message> {
+    let mut message = Message::new(Some(payload), Some(tensors), 0)?;
+    let copies = descriptors.into_iter().map(|fd| duplicate(fd).map(Arc::new));
+    message.0.descriptors = copies.collect::<PyResult<_>>()?;
+    Ok(message)
+}
+
+/// The descriptors that came with `message`. They are open while it lives.
+#[pyfunction]
+pub fn descriptors_of(message: &Message) -> Vec<RawFd> {
+    message.0.descriptors.iter().map(AsRawFd::as_raw_fd).collect()
+}
+
+/// The two ends of a new queue.
+#[pyfunction]
+pub fn queue() -> PyResult<(QueueSender, QueueReceiver)> {
+    let (sender, receiver) = options(None)?.queue().or_raise()?;
+    Ok((QueueSender(Closable::new(sender)), QueueReceiver(Closable::new(receiver))))
+}

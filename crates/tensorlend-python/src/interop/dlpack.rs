@@ -1,0 +1,155 @@
+//! DLPack, both ways.
+#![allow(unsafe_code, reason = "vouches for the descriptors that it exports")]
+
+use std::ptr;
+
+use dlpark::ffi::{DLDataType, DLDataTypeCode, DLManagedTensor, DLManagedTensorVersioned};
+use dlpark::metadata::Dynamic;
+pub use dlpark::python::ExportRequest;
+use dlpark::python::{ExportAbi, ImportRequest};
+use dlpark::{DlpackFlags, Managed, ManagedTensorBase};
+use pyo3::exceptions::PyBufferError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use storage_channel::object::Framework;
+use storage_core::{DType, Sharing, Tensor};
+
+use super::Exposure;
+use super::foreign::{Foreign, Layout, in_pairs};
+use crate::error::{CopyWarning, UnsupportedError, type_name};
+use crate::tensor::{self, Dims};
+use crate::{devices, pool};
+
+fn code_of(dtype: DType) -> Option<DLDataTypeCode> {
+    use DType::*;
+    Some(match dtype {
+        Bool => DLDataTypeCode::BOOL,
+        U8 | U16 | U32 | U64 => DLDataTypeCode::UINT,
+        I8 | I16 | I32 | I64 => DLDataTypeCode::INT,
+        F16 | F32 | F64 => DLDataTypeCode::FLOAT,
+        BF16 => DLDataTypeCode::BFLOAT,
+        C64 | C128 => DLDataTypeCode::COMPLEX,
+        F8E4M3 => DLDataTypeCode::FLOAT8_E4M3FN,
+        F8E5M2 => DLDataTypeCode::FLOAT8_E5M2,
+        F8E4M3Fnuz => DLDataTypeCode::FLOAT8_E4M3FNUZ,
+        F8E5M2Fnuz => DLDataTypeCode::FLOAT8_E5M2FNUZ,
+        F8E8M0 => DLDataTypeCode::FLOAT8_E8M0FNU,
+        F6E2M3 => DLDataTypeCode::FLOAT6_E2M3FN,
+        F6E3M2 => DLDataTypeCode::FLOAT6_E3M2FN,
+        F4 => DLDataTypeCode::FLOAT4_E2M1FN,
+        _ => return None,
+    })
+}
+
+/// Answers `__dlpack__`.
+pub fn export<'py>(
+    py: Python<'py>,
+    source: &Tensor,
+    request: &ExportRequest<'py>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let device = request.device().map_or(Ok(source.device()), devices::from_dlpack);
+    let device = device.map_err(|error| PyBufferError::new_err(error.value(py).to_string()))?;
+    let (moves, is_frozen) =
+        (device != source.device(), source.storage().sharing() == Sharing::Frozen);
+    let copy = match request.copy() {
+        Some(false) if moves => {
+            return Err(PyBufferError::new_err(format!(
+                "{source:?} needs a copy to reach {device}"
+            )));
+        }
+        Some(false) => None,
+        None if !moves && !is_frozen => None,
+        asked => {
+            if asked.is_none() && !moves {
+                let text = c"a frozen tensor was copied; pass copy=False for a read-only alias";
+                PyErr::warn(py, &py.get_type::<CopyWarning>(), text, 1)?;
+            }
+            Some(tensor::copy(py, source, &pool::default_for(device)?, Sharing::Writable)?)
+        }
+    };
+    let (tensor, flags) = match &copy {
+        Some(copy) => (copy, DlpackFlags::IS_COPIED),
+        None if is_frozen => (source, DlpackFlags::READ_ONLY),
+        None => (source, DlpackFlags::empty()),
+    };
+    match request.abi() {
+        ExportAbi::Versioned => {
+            let managed = manage::<DLManagedTensorVersioned>(tensor, flags)?;
+            Ok(managed.into_pyobject(py)?.into_any())
+        }
+        ExportAbi::Legacy if flags == DlpackFlags::READ_ONLY => {
+            Err(PyBufferError::new_err("DLPack before 1.0 cannot mark a tensor as read-only"))
+        }
+        ExportAbi::Legacy => capsule(py, tensor),
+    }
+}
+
+/// An unversioned capsule, which every release of torch takes. It always aliases `tensor`.
+pub fn capsule<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>> {
+    Ok(manage::<DLManagedTensor>(tensor, DlpackFlags::empty())?.into_pyobject(py)?.into_any())
+}
+
+fn manage<M: ManagedTensorBase>(tensor: &Tensor, flags: DlpackFlags) -> PyResult<Managed<M>> {
+    let refuse = || PyBufferError::new_err(format!("DLPack cannot describe {tensor:?}"));
+    let (dtype, device) = (tensor.dtype(), devices::to_dlpack(tensor.device())?);
+    let pairs = (dtype == DType::F4).then(|| in_pairs(tensor)).flatten();
+    let (shape, strides, lanes) = match &pairs {
+        Some((shape, strides, _)) => (shape.as_slice(), strides.as_slice(), 2),
+        None => (tensor.shape(), tensor.strides(), 1),
+    };
+    let code = code_of(dtype).filter(|_| (tensor.offset() * dtype.bits()).is_multiple_of(8));
+    let dtype = DLDataType { code: code.ok_or_else(refuse)?, bits: dtype.bits() as u8, lanes };
+    let exposure = Exposure::new(tensor.storage())?;
+    let data = ptr::with_exposed_provenance_mut(exposure.address() + tensor.span().start);
+    let managed = Dynamic::new(shape, strides).initialize_as::<M>(Box::new(exposure));
+    let mut managed = managed.map_err(|_| refuse())?;
+    managed.set_data(data).set_device(device).set_dtype(dtype);
+    // SAFETY: every element of a `Tensor` lies in its storage, which the exposure keeps alive until
+    // the deleter runs. `IS_COPIED` is set only on a copy that nothing else views.
+    unsafe {
+        managed.set_flags_unchecked(flags);
+        Ok(managed.finish())
+    }
+}
+
+/// Releases an imported tensor when dropped.
+struct Imported(#[expect(dead_code, reason = "held for its drop")] dlpark::AllocationDeleter);
+
+// SAFETY: DLPack lets a deleter run on any thread, and nothing else is done with it.
+unsafe impl Send for Imported {}
+// SAFETY: a shared reference gives no access.
+unsafe impl Sync for Imported {}
+
+/// The view of any object with `__dlpack__`.
+pub fn import(object: &Bound<'_, PyAny>) -> PyResult<Option<Foreign>> {
+    if !object.get_type().hasattr(intern!(object.py(), "__dlpack__"))? {
+        return Ok(None);
+    }
+    let refuse = |reason: &dyn std::fmt::Display| {
+        UnsupportedError::new_err(format!("cannot take the {}: {reason}", type_name(object)))
+    };
+    let imported = ImportRequest::new(object.as_borrowed())?.import(None, None)?;
+    let view = imported.validate().map_err(|error| refuse(&error))?;
+    let DLDataType { code, bits, lanes } = view.dtype();
+    let is_it = |dtype: &DType| code_of(*dtype) == Some(code) && dtype.bits() == usize::from(bits);
+    let dtype = DType::ALL.iter().copied().find(is_it);
+    let is_padded = imported.flags().contains(DlpackFlags::IS_SUBBYTE_TYPE_PADDED);
+    let dtype = dtype
+        .filter(|&dtype| !is_padded && (lanes == 1 || (dtype, lanes) == (DType::F4, 2)))
+        .ok_or_else(|| refuse(&format_args!("{:?} is not supported", view.dtype())))?;
+    let unsigned = |dims: &[i64]| {
+        let dims = dims.iter().map(|&dim| usize::try_from(dim)).collect::<Result<Dims, _>>();
+        dims.map_err(|_| refuse(&"it has a negative stride"))
+    };
+    let mut layout = Layout {
+        device: devices::from_dlpack(view.device())?,
+        address: view.data_ptr().expose_provenance().wrapping_add(view.byte_offset() as usize),
+        dtype,
+        shape: unsigned(view.shape())?,
+        strides: unsigned(&view.strides_or_compact().map_err(|error| refuse(&error))?)?,
+    };
+    if lanes == 2 {
+        layout.unpack_pairs()?;
+    }
+    Ok(Some(Foreign::new(layout, Framework::None, Imported(imported.into_deleter()))))
+}

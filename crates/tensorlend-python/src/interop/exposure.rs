@@ -1,0 +1,93 @@
+//! The storages whose addresses other libraries have.
+//!
+//! Any view that torch or NumPy derives from one is recognised by its address, and so is lent
+//! without a copy.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::sync::Mutex;
+
+use pyo3::prelude::*;
+use pyo3::types::PyWeakrefReference;
+use storage_core::process::{delay_fork, lock};
+use storage_core::{Device, Storage};
+
+use crate::devices;
+
+type Key = (Device, usize);
+
+struct Exposed {
+    storage: Storage,
+    count: usize,
+    /// torch's object for the whole storage, so that all of its views here have the same one.
+    torch_storage: Option<Py<PyWeakrefReference>>,
+}
+
+/// DLPack deleters run on any thread without the GIL, so this is locked only under `delay_fork`.
+static EXPOSED: Mutex<BTreeMap<Key, Exposed>> = Mutex::new(BTreeMap::new());
+
+fn with_table<T>(use_table: impl FnOnce(&mut BTreeMap<Key, Exposed>) -> T) -> T {
+    let _delay = delay_fork();
+    use_table(&mut lock(&EXPOSED))
+}
+
+/// Keeps a storage alive, and findable by address.
+pub struct Exposure {
+    key: Key,
+    /// An empty storage may have another's address, and needs no keeping.
+    is_listed: bool,
+}
+
+impl Exposure {
+    pub fn new(storage: &Storage) -> PyResult<Self> {
+        let (key, is_listed) =
+            ((storage.device(), devices::address(storage)?), !storage.is_empty());
+        if is_listed {
+            let new = || Exposed { storage: storage.clone(), count: 0, torch_storage: None };
+            with_table(|table| table.entry(key).or_insert_with(new).count += 1);
+        }
+        Ok(Self { key, is_listed })
+    }
+
+    pub fn address(&self) -> usize {
+        self.key.1
+    }
+}
+
+impl Drop for Exposure {
+    fn drop(&mut self) {
+        let _delay = delay_fork();
+        let last = match lock(&EXPOSED).entry(self.key) {
+            Entry::Occupied(mut entry) if self.is_listed => {
+                entry.get_mut().count -= 1;
+                (entry.get().count == 0).then(|| entry.remove())
+            }
+            _ => None,
+        };
+        // Outside the lock: an adopted storage's owner may be another exposure.
+        drop(last);
+    }
+}
+
+/// The exposed storage around `address`, and the byte offset of `address` in it.
+pub fn find(device: Device, address: usize) -> Option<(Storage, usize)> {
+    with_table(|table| {
+        let (&(_, start), exposed) = table.range((device, 0)..=(device, address)).next_back()?;
+        let offset = address - start;
+        (offset < exposed.storage.len()).then(|| (exposed.storage.clone(), offset))
+    })
+}
+
+/// The torch storage that was noted for the storage that starts at `address`, if it lives.
+pub fn torch_storage(py: Python<'_>, device: Device, address: usize) -> Option<Bound<'_, PyAny>> {
+    let weak = with_table(|table| {
+        Some(table.get(&(device, address))?.torch_storage.as_ref()?.clone_ref(py))
+    });
+    weak?.into_bound(py).upgrade()
+}
+
+pub fn note_torch_storage(device: Device, address: usize, weak: Py<PyWeakrefReference>) {
+    let _previous = with_table(|table| {
+        table.get_mut(&(device, address)).map(|exposed| exposed.torch_storage.replace(weak))
+    });
+}

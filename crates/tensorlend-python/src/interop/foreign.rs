@@ -1,0 +1,113 @@
+//! Another library's view of memory, which is either ours already or private to this process.
+#![allow(unsafe_code, reason = "takes other libraries' word for their addresses")]
+
+use std::ptr::{self, NonNull};
+
+use pyo3::prelude::*;
+use storage_channel::object::Framework;
+use storage_core::host::PrivateMemory;
+use storage_core::{DType, Device, StorageMut, Tensor};
+
+use super::exposure;
+use crate::error::{DeviceError, InvalidError, OrRaise, UnsupportedError};
+use crate::pool;
+use crate::tensor::Dims;
+
+/// Where the elements are. Strides count elements.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Layout {
+    pub device: Device,
+    pub address: usize,
+    pub dtype: DType,
+    pub shape: Dims,
+    pub strides: Dims,
+}
+
+impl Layout {
+    /// torch and DLPack count pairs of 4-bit numbers along the last dimension; we count each one.
+    pub fn unpack_pairs(&mut self) -> PyResult<()> {
+        match (self.shape.last_mut(), self.strides.split_last_mut()) {
+            (Some(extent), Some((last, outer))) if *last == 1 || *extent <= 1 => {
+                (*extent, *last) = (*extent * 2, 1);
+                outer.iter_mut().for_each(|stride| *stride *= 2);
+                Ok(())
+            }
+            _ => Err(UnsupportedError::new_err(
+                "a float4_e2m1fn_x2 tensor needs a contiguous last dimension",
+            )),
+        }
+    }
+
+    /// From the first element to the last.
+    fn span_bytes(&self) -> Option<usize> {
+        let mut dims = self.shape.iter().zip(&self.strides);
+        let last = dims.try_fold(0usize, |last, (extent, stride)| {
+            last.checked_add((extent - 1).checked_mul(*stride)?)
+        });
+        Some(last?.checked_add(1)?.checked_mul(self.dtype.bits())?.div_ceil(8))
+    }
+}
+
+pub struct Foreign {
+    layout: Layout,
+    pub framework: Framework,
+    owner: Box<dyn Send + Sync>,
+}
+
+impl Foreign {
+    /// `owner` must keep the memory that `layout` describes readable. That is the promise of the
+    /// protocol by which the layout came, and no more can be checked.
+    pub(super) fn new(
+        layout: Layout,
+        framework: Framework,
+        owner: impl Send + Sync + 'static,
+    ) -> Self {
+        Self { layout, framework, owner: Box::new(owner) }
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    /// The same view of one of our storages, if that is where the memory is.
+    pub fn lent(&self) -> Option<Tensor> {
+        let Layout { device, address, dtype, ref shape, ref strides } = self.layout;
+        let (storage, offset) = exposure::find(device, address)?;
+        let bits = offset * 8;
+        let offset = bits.is_multiple_of(dtype.bits()).then(|| bits / dtype.bits())?;
+        Tensor::strided(storage, dtype, shape, strides, offset).ok()
+    }
+
+    /// The view as storage that cannot be lent, so that sending it makes one reported copy.
+    pub fn into_private(self) -> PyResult<Tensor> {
+        let Layout { device, address, dtype, ref shape, ref strides } = self.layout;
+        if shape.contains(&0) {
+            let storage = pool::default_for(device)?.allocate(0).or_raise()?;
+            return Tensor::strided(storage.share_writable(), dtype, shape, strides, 0).or_raise();
+        }
+        if !device.is_host() {
+            let reason =
+                format!("memory that another library allocated on {device} cannot be sent");
+            return Err(DeviceError::new_err(reason));
+        }
+        let start = NonNull::new(ptr::with_exposed_provenance_mut(address));
+        let (Some(start), Some(len)) = (start, self.layout.span_bytes()) else {
+            return Err(InvalidError::new_err("the tensor has no memory behind it"));
+        };
+        // SAFETY: the owner keeps the span valid, as `new` requires. The storage is shared
+        // writable, so no slice of it is made, and we only ever copy out of it.
+        let memory = unsafe { PrivateMemory::from_raw_parts(start, len, self.owner) };
+        let storage = StorageMut::adopt(memory, device).or_raise()?.share_writable();
+        Tensor::strided(storage, dtype, shape, strides, 0).or_raise()
+    }
+}
+
+/// The shape, strides and offset of a 4-bit tensor, counted in pairs.
+pub fn in_pairs(tensor: &Tensor) -> Option<(Dims, Dims, usize)> {
+    let halve = |count: &usize| count.is_multiple_of(2).then_some(count / 2);
+    let (mut shape, (last, outer)) =
+        (Dims::from_slice(tensor.shape()), tensor.strides().split_last()?);
+    shape[outer.len()] = halve(&shape[outer.len()]).filter(|_| *last == 1)?;
+    let strides = outer.iter().map(halve).chain([Some(1)]).collect::<Option<_>>()?;
+    Some((shape, strides, halve(&tensor.offset())?))
+}

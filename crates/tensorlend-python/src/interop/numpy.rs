@@ -1,0 +1,137 @@
+//! NumPy, through the array interface.
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyTuple};
+use storage_channel::object::Framework;
+use storage_core::{DType, Device, Sharing, Tensor};
+
+use super::Library;
+use super::foreign::{Foreign, Layout};
+use crate::error::{UnsupportedError, type_name};
+use crate::tensor::{Dims, Shape};
+
+struct NumPy {
+    ndarray: Py<PyAny>,
+    memmap: Py<PyAny>,
+    scalars: Py<PyAny>,
+    array: Py<PyAny>,
+    asarray: Py<PyAny>,
+}
+
+static NUMPY: Library<NumPy> = Library::new("numpy", |numpy| {
+    let get = |name| numpy.getattr(name).map(Bound::unbind);
+    let scalars = [get("bool_")?, get("integer")?, get("inexact")?];
+    Ok(NumPy {
+        ndarray: get("ndarray")?,
+        memmap: get("memmap")?,
+        scalars: PyTuple::new(numpy.py(), scalars)?.into_any().unbind(),
+        array: get("array")?,
+        asarray: get("asarray")?,
+    })
+});
+
+/// Type strings without their byte order.
+const TYPES: [(DType, &str); 14] = [
+    (DType::Bool, "b1"),
+    (DType::U8, "u1"),
+    (DType::I8, "i1"),
+    (DType::U16, "u2"),
+    (DType::I16, "i2"),
+    (DType::U32, "u4"),
+    (DType::I32, "i4"),
+    (DType::U64, "u8"),
+    (DType::I64, "i8"),
+    (DType::F16, "f2"),
+    (DType::F32, "f4"),
+    (DType::F64, "f8"),
+    (DType::C64, "c8"),
+    (DType::C128, "c16"),
+];
+
+const NATIVE_ORDER: char = if cfg!(target_endian = "little") { '<' } else { '>' };
+
+fn type_string(tensor: &Tensor) -> Option<&'static str> {
+    let known = TYPES.iter().find(|(dtype, _)| *dtype == tensor.dtype());
+    known.filter(|_| tensor.device().is_host()).map(|(_, name)| *name)
+}
+
+/// The value of `__array_interface__`.
+pub fn interface<'py>(
+    py: Python<'py>,
+    tensor: &Tensor,
+    address: impl FnOnce() -> PyResult<usize>,
+) -> PyResult<Bound<'py, PyDict>> {
+    let name = type_string(tensor).ok_or_else(|| {
+        let (dtype, device) = (tensor.dtype(), tensor.device());
+        UnsupportedError::new_err(format!("NumPy cannot view {dtype} on {device}"))
+    })?;
+    let width = tensor.dtype().bits() / 8;
+    let strides = PyTuple::new(py, tensor.strides().iter().map(|stride| stride * width))?;
+    let is_frozen = tensor.storage().sharing() == Sharing::Frozen;
+    let interface = PyDict::new(py);
+    interface.set_item(intern!(py, "version"), 3)?;
+    interface.set_item(intern!(py, "typestr"), format!("{NATIVE_ORDER}{name}"))?;
+    interface.set_item(intern!(py, "shape"), PyTuple::new(py, tensor.shape())?)?;
+    interface.set_item(intern!(py, "strides"), strides)?;
+    interface.set_item(intern!(py, "data"), (address()?, is_frozen))?;
+    Ok(interface)
+}
+
+/// `None` if NumPy is not installed or cannot view the tensor.
+pub fn received<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let Some(numpy) = NUMPY.get(py)?.filter(|_| type_string(tensor).is_some()) else {
+        return Ok(None);
+    };
+    numpy.asarray.bind(py).call1((crate::tensor::Tensor::from(tensor.clone()),)).map(Some)
+}
+
+/// The Python number for a NumPy number.
+pub fn scalar<'py>(object: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let py = object.py();
+    let Some(numpy) = NUMPY.if_imported(py)? else { return Ok(None) };
+    let is_number = |object: &Bound<'_, PyAny>| object.is_instance(numpy.scalars.bind(py));
+    if !is_number(object)? {
+        return Ok(None);
+    }
+    // A long double has no Python counterpart, and gives itself.
+    let item = object.call_method0(intern!(py, "item"))?;
+    Ok((!is_number(&item)?).then_some(item))
+}
+
+pub fn import(array: &Bound<'_, PyAny>) -> PyResult<Option<Foreign>> {
+    let py = array.py();
+    let Some(numpy) = NUMPY.if_imported(py)? else { return Ok(None) };
+    if !array.is_instance(numpy.ndarray.bind(py))? {
+        return Ok(None);
+    }
+    if !array.get_type().is(&numpy.ndarray) && !array.get_type().is(&numpy.memmap) {
+        let name = type_name(array);
+        let reason = format!("a {name} is more than its elements; pass `numpy.asarray` of it");
+        return Err(UnsupportedError::new_err(reason));
+    }
+    let numpy_dtype = array.getattr(intern!(py, "dtype"))?;
+    let name: String = numpy_dtype.getattr(intern!(py, "str"))?.extract()?;
+    let Some(&(dtype, _)) = TYPES.iter().find(|(_, known)| name.get(1..) == Some(known)) else {
+        return Err(UnsupportedError::new_err(format!(
+            "NumPy dtype {numpy_dtype} is not supported"
+        )));
+    };
+    let width = dtype.bits() / 8;
+    let in_elements = |bytes: isize| {
+        usize::try_from(bytes).ok().filter(|bytes| bytes % width == 0).map(|bytes| bytes / width)
+    };
+    let strides: Vec<isize> = array.getattr(intern!(py, "strides"))?.extract()?;
+    let strides: Option<Dims> = strides.into_iter().map(in_elements).collect();
+    let Some(strides) = strides.filter(|_| name.starts_with([NATIVE_ORDER, '|'])) else {
+        // Reversed, byte-swapped, or a field of a record: NumPy must put it in order first.
+        let options = PyDict::new(py);
+        options.set_item("order", "C")?;
+        return import(&numpy.array.bind(py).call((array, dtype.name()), Some(&options))?);
+    };
+    let data = array.getattr(intern!(py, "__array_interface__"))?.get_item(intern!(py, "data"))?;
+    let Shape(shape) = array.getattr(intern!(py, "shape"))?.extract()?;
+    let address = data.get_item(0)?.extract()?;
+    let layout = Layout { device: Device::CPU, address, dtype, shape, strides };
+    Ok(Some(Foreign::new(layout, Framework::NumPy, array.clone().unbind())))
+}

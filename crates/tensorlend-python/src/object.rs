@@ -1,0 +1,154 @@
+//! Python objects to and from the object encoding.
+
+use std::collections::HashMap;
+
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::{
+    IntoPyDict, PyBool, PyByteArray, PyBytes, PyComplex, PyDict, PyFloat, PyInt, PyList, PyString,
+    PyTuple,
+};
+use storage_channel::object::{Framework, Value};
+use storage_channel::{Kind, Message};
+use storage_core::Tensor;
+
+use crate::channel::message::Message as PyMessage;
+use crate::error::{InvalidError, OrRaise, PeerError, UnsupportedError, type_name};
+use crate::interop::{self, Layout, Source, numpy, torch};
+
+pub fn encode(object: &Bound<'_, PyAny>) -> PyResult<Message> {
+    Encoder::default().value(object, 0)?.to_message().or_raise()
+}
+
+#[derive(Default)]
+struct Encoder {
+    /// So that tied weights are copied once, and stay tied.
+    private: HashMap<Layout, Tensor>,
+}
+
+impl Encoder {
+    fn value(&mut self, object: &Bound<'_, PyAny>, depth: usize) -> PyResult<Value> {
+        if depth > Value::MAX_DEPTH {
+            let limit = Value::MAX_DEPTH;
+            let reason = format!("the object contains itself, or nests over {limit} containers");
+            return Err(InvalidError::new_err(reason));
+        }
+        Ok(if object.is_none() {
+            Value::None
+        } else if let Ok(text) = object.cast::<PyString>() {
+            Value::Str(text.to_str()?.to_owned())
+        } else if let Ok(truth) = object.cast::<PyBool>() {
+            Value::Bool(truth.is_true())
+        } else if object.is_instance_of::<PyInt>() {
+            object.extract().map(Value::Int).or_else(|_: PyErr| big_int(object))?
+        } else if let Ok(bytes) = object.cast::<PyBytes>() {
+            Value::Bytes(bytes.as_bytes().to_vec())
+        } else if object.is_instance_of::<PyList>() {
+            Value::List(self.items(object, depth)?)
+        } else if object.is_instance_of::<PyTuple>() {
+            Value::Tuple(self.items(object, depth)?)
+        } else if object.is_instance_of::<PyDict>() {
+            self.dict(object, depth)?
+        } else if let Ok(number) = object.cast::<PyFloat>() {
+            Value::Float(number.value())
+        } else {
+            self.other(object, depth)?
+        })
+    }
+
+    fn items(&mut self, items: &Bound<'_, PyAny>, depth: usize) -> PyResult<Vec<Value>> {
+        items.try_iter()?.map(|item| self.value(&item?, depth + 1)).collect()
+    }
+
+    /// Through `items`, since an `OrderedDict` keeps its order apart from the dict underneath.
+    fn dict(&mut self, dict: &Bound<'_, PyAny>, depth: usize) -> PyResult<Value> {
+        let entries = dict.call_method0(pyo3::intern!(dict.py(), "items"))?.try_iter()?;
+        let entries = entries.map(|entry| {
+            let (key, value): (Bound<'_, PyAny>, Bound<'_, PyAny>) = entry?.extract()?;
+            Ok((self.value(&key, depth + 1)?, self.value(&value, depth + 1)?))
+        });
+        entries.collect::<PyResult<_>>().map(Value::Dict)
+    }
+
+    fn other(&mut self, object: &Bound<'_, PyAny>, depth: usize) -> PyResult<Value> {
+        if let Some(source) = Source::of(object)? {
+            self.tensor(object, source)
+        } else if let Ok(number) = object.cast::<PyComplex>() {
+            Ok(Value::Complex(number.real(), number.imag()))
+        } else if let Ok(bytes) = object.cast::<PyByteArray>() {
+            Ok(Value::Bytes(bytes.to_vec()))
+        } else if let Some(number) = numpy::scalar(object)? {
+            self.value(&number, depth)
+        } else {
+            Err(UnsupportedError::new_err(format!(
+                "cannot send a {}: a connection takes dicts, lists, tuples, None, numbers, \
+                 strings, bytes and tensors",
+                type_name(object)
+            )))
+        }
+    }
+
+    fn tensor(&mut self, object: &Bound<'_, PyAny>, source: Source) -> PyResult<Value> {
+        let foreign = match source {
+            Source::Ours(tensor) => return Ok(tensor.into()),
+            Source::Foreign(foreign) => foreign,
+        };
+        let framework = foreign.framework;
+        if framework == Framework::TorchWithGrad {
+            torch::check_is_leaf(object)?;
+        }
+        if let Some(tensor) = foreign.lent().or_else(|| self.private.get(foreign.layout()).cloned())
+        {
+            return Ok(Value::tensor(tensor, framework));
+        }
+        let (layout, tensor) = (foreign.layout().clone(), foreign.into_private()?);
+        self.private.insert(layout, tensor.clone());
+        Ok(Value::tensor(tensor, framework))
+    }
+}
+
+fn big_int(number: &Bound<'_, PyAny>) -> PyResult<Value> {
+    let len = number.call_method0("bit_length")?.extract::<usize>()? / 8 + 1;
+    let signed = [("signed", true)].into_py_dict(number.py())?;
+    number.call_method("to_bytes", (len, "little"), Some(&signed))?.extract().map(Value::BigInt)
+}
+
+/// The object in a message, or the message itself if it is of another kind.
+pub fn decode(py: Python<'_>, message: Message) -> PyResult<Bound<'_, PyAny>> {
+    match message.kind {
+        Kind::OBJECT => to_python(py, Value::from_message(&message).or_raise()?),
+        _ => PyMessage(message).into_bound_py_any(py),
+    }
+}
+
+fn to_python(py: Python<'_>, value: Value) -> PyResult<Bound<'_, PyAny>> {
+    let all = |items: Vec<Value>| -> PyResult<Vec<_>> {
+        items.into_iter().map(|item| to_python(py, item)).collect()
+    };
+    match value {
+        Value::None => Ok(py.None().into_bound(py)),
+        Value::Bool(truth) => truth.into_bound_py_any(py),
+        Value::Int(number) => number.into_bound_py_any(py),
+        Value::BigInt(digits) => {
+            let signed = [("signed", true)].into_py_dict(py)?;
+            py.get_type::<PyInt>().call_method("from_bytes", (digits, "little"), Some(&signed))
+        }
+        Value::Float(number) => number.into_bound_py_any(py),
+        Value::Complex(real, imag) => Ok(PyComplex::from_doubles(py, real, imag).into_any()),
+        Value::Str(text) => text.into_bound_py_any(py),
+        Value::Bytes(bytes) => Ok(PyBytes::new(py, &bytes).into_any()),
+        Value::List(items) => Ok(PyList::new(py, all(items)?)?.into_any()),
+        Value::Tuple(items) => Ok(PyTuple::new(py, all(items)?)?.into_any()),
+        Value::Dict(entries) => {
+            let dict = PyDict::new(py);
+            for (key, value) in entries {
+                dict.set_item(to_python(py, key)?, to_python(py, value)?).map_err(|error| {
+                    PeerError::new_err(format!("the peer sent an unusable dict key: {error}"))
+                })?;
+            }
+            Ok(dict.into_any())
+        }
+        Value::Tensor(tensor, framework) => interop::to_framework(py, *tensor, framework),
+        other => Err(PeerError::new_err(format!("Python has no type for {other:?}"))),
+    }
+}

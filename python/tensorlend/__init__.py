@@ -1,0 +1,71 @@
+"""Lend tensors between processes on one Linux host, without a copy.
+
+This package needs neither torch nor NumPy. `tensorlend.torch` has what is particular to torch.
+"""
+
+from ._errors import (
+    BudgetError,
+    CheckpointFormatError,
+    ClosedError,
+    CopyRefusedError,
+    CopyWarning,
+    DeviceError,
+    Error,
+    InvalidError,
+    LimitError,
+    PeerError,
+    TimedOutError,
+    UnsupportedError,
+)
+from ._native import (
+    Connection,
+    Listener,
+    Message,
+    Pool,
+    Tensor,
+    __version__,
+    connect,
+    default_pool,
+    empty,
+    listen,
+    load,
+    pipe,
+    set_default_pool,
+    stats,
+    tensor,
+    view,
+)
+from ._reports import Copy, Route
+
+__all__ = [
+    "BudgetError",
+    "CheckpointFormatError",
+    "ClosedError",
+    "Connection",
+    "Copy",
+    "CopyRefusedError",
+    "CopyWarning",
+    "DeviceError",
+    "Error",
+    "InvalidError",
+    "LimitError",
+    "Listener",
+    "Message",
+    "PeerError",
+    "Pool",
+    "Route",
+    "Tensor",
+    "TimedOutError",
+    "UnsupportedError",
+    "__version__",
+    "connect",
+    "default_pool",
+    "empty",
+    "listen",
+    "load",
+    "pipe",
+    "set_default_pool",
+    "stats",
+    "tensor",
+    "view",
+]

@@ -1,0 +1,54 @@
+"""torch tensors in memory that can be lent."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import _native
+from .._errors import CopyWarning
+from .._native import Pool, Tensor
+
+
+def empty(
+    *size: int | Sequence[int],
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    requires_grad: bool = False,
+    pool: Pool | None = None,
+) -> torch.Tensor:
+    """Like `torch.empty`, but sending the tensor, or any view of it, copies nothing.
+
+    The device defaults to that of `pool`, or else to the host. The tensor cannot grow.
+    """
+    shape: Any = size[0] if len(size) == 1 else size
+    tensor: torch.Tensor = _native.empty_torch(
+        shape, torch.get_default_dtype() if dtype is None else dtype, device, pool
+    )
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def as_tensor(tensor: Tensor, *, alias: bool = False) -> torch.Tensor:
+    """Give a torch tensor over the same memory.
+
+    torch has no read-only tensors, so a frozen one is copied, with a `CopyWarning`. With `alias` it
+    is not, and you promise never to write to the result.
+    """
+    if tensor.frozen and not alias:
+        text = f"{tensor!r} was copied; pass alias=True if you will not write to it"
+        warnings.warn(text, CopyWarning, stacklevel=2)
+        tensor = _native.tensor(tensor)
+    view: torch.Tensor = _native.to_torch(tensor)
+    return view
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: torch.device | str | None = None,
+    *,
+    pool: Pool | None = None,
+) -> dict[str, torch.Tensor]:
+    """Read a safetensors checkpoint into memory that can be lent, and give its tensors by name."""
+    return {name: as_tensor(lent) for name, lent in _native.load(path, device, pool=pool).items()}

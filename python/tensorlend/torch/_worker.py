@@ -1,0 +1,52 @@
+"""What changes in a loader's worker that one of our contexts has started."""
+
+import multiprocessing
+import os
+from typing import Any
+
+import torch
+from torch._utils import ExceptionWrapper
+from torch.utils.data import get_worker_info
+from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
+
+from .. import _native
+from .._errors import UnsupportedError
+
+_our_process: int | None = None
+
+
+def prepare() -> None:
+    """Run at the start of each of our processes, since any may turn out to be a worker."""
+    global _our_process
+    _our_process = os.getpid()
+    if default_collate_fn_map.get(torch.Tensor) is collate_tensor_fn:
+        default_collate_fn_map[torch.Tensor] = _collate_tensors
+
+
+def _is_our_worker() -> bool:
+    return get_worker_info() is not None and _our_process == os.getpid()
+
+
+def _collate_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
+    """Stack straight into memory that can be lent, where torch would use /dev/shm."""
+    first = batch[0]
+    if not _is_our_worker() or first.is_nested or first.layout is not torch.strided:
+        return collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
+    if type(first) is not torch.Tensor:
+        return torch.stack(batch)
+    try:
+        out = _native.empty_torch((len(batch), *first.shape), first.dtype, first.device)
+    except UnsupportedError:
+        return torch.stack(batch)
+    return torch.stack(batch, out=out)
+
+
+def failure_in_place_of(result: object, queue: object) -> tuple[int, ExceptionWrapper] | None:
+    """Give what makes the loop raise the current exception, if `result` is a worker's batch."""
+    arguments = getattr(multiprocessing.current_process(), "_args", ())
+    if not (_is_our_worker() and any(argument is queue for argument in arguments)):
+        return None
+    match result:
+        case (int(position), _):
+            return position, ExceptionWrapper(where="while sending a DataLoader worker's batch")
+    return None

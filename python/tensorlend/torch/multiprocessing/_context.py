@@ -1,0 +1,92 @@
+"""Contexts and processes for each start method."""
+
+import multiprocessing
+from collections.abc import Callable, Iterable
+from multiprocessing import context
+from typing import Any
+
+from .. import _worker
+from . import _pipe, _pool, _queues
+from ._pickling import LendsWhenSpawned
+
+
+class _LendingProcess(LendsWhenSpawned):
+    # Not `run`, which subclasses replace.
+    def _bootstrap(self, *args: Any, **kwargs: Any) -> Any:
+        _worker.prepare()
+        return super()._bootstrap(*args, **kwargs)  # type: ignore[misc]
+
+
+class Process(_LendingProcess, context.Process):
+    """`multiprocessing.Process`, with the tensors among its arguments lent."""
+
+
+class ForkProcess(_LendingProcess, context.ForkProcess):
+    """A `Process` that is forked."""
+
+
+class SpawnProcess(_LendingProcess, context.SpawnProcess):
+    """A `Process` in a new interpreter."""
+
+
+class ForkServerProcess(_LendingProcess, context.ForkServerProcess):
+    """A `Process` from the fork server."""
+
+
+class Context(context.BaseContext):
+    """A `multiprocessing` context whose processes, queues, pipes and pools lend tensors."""
+
+    def __init__(self, method: str | None, process: type[Any]) -> None:
+        self._method = method
+        self.Process = process
+
+    def get_context(self, method: str | None = None) -> "Context":  # type: ignore[override]
+        """Give the context of a start method; by default, of this context's own."""
+        name = method or self._method or multiprocessing.get_start_method()
+        # The standard function refuses what is unknown or unavailable.
+        return _CONTEXTS[multiprocessing.get_context(name).get_start_method()]
+
+    def get_start_method(self, allow_none: bool = False) -> Any:
+        """Give the name of the start method."""
+        return self._method or multiprocessing.get_start_method(allow_none)
+
+    def set_start_method(self, method: str | None, force: bool = False) -> None:
+        """Set the program's start method. Only the default context can."""
+        if self._method:
+            raise ValueError(f"the start method of the {self._method} context is fixed")
+        multiprocessing.set_start_method(method, force)
+
+    def Pipe(self, duplex: bool = True) -> tuple[_pipe.Connection, _pipe.Connection]:
+        """Make two connected ends. Without `duplex`, the first receives and the second sends."""
+        return _pipe.pipe(duplex)
+
+    def Queue(self, maxsize: int = 0) -> _queues.Queue:  # type: ignore[override]
+        """Make a queue. With a `maxsize` of 0 it is unbounded."""
+        return _queues.Queue(maxsize, ctx=self.get_context())
+
+    def JoinableQueue(self, maxsize: int = 0) -> _queues.JoinableQueue:  # type: ignore[override]
+        """Make a queue with `task_done` and `join`."""
+        return _queues.JoinableQueue(maxsize, ctx=self.get_context())
+
+    def SimpleQueue(self) -> _queues.SimpleQueue:  # type: ignore[override]
+        """Make a queue with only `put`, `get`, `empty` and `close`."""
+        return _queues.SimpleQueue()
+
+    def Pool(
+        self,
+        processes: int | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        maxtasksperchild: int | None = None,
+    ) -> _pool.Pool:
+        """Make a pool of worker processes."""
+        return _pool.Pool(processes, initializer, initargs, maxtasksperchild, self.get_context())
+
+
+default = Context(None, Process)
+
+_CONTEXTS = {
+    "fork": Context("fork", ForkProcess),
+    "spawn": Context("spawn", SpawnProcess),
+    "forkserver": Context("forkserver", ForkServerProcess),
+}

@@ -1,0 +1,97 @@
+"""Makes a queue unbounded: what the kernel has no room for waits here, already pickled."""
+
+import collections
+import contextlib
+import logging
+import threading
+import time
+import weakref
+from multiprocessing import util
+
+from ..._errors import ClosedError, Error, TimedOutError
+from ..._native import Message
+from ._pipe import Connection
+
+_RETRY_PAUSE = 0.05
+# After daemonic children have been ended and the others joined, as for the standard queue.
+_EXIT_PRIORITY = -5
+
+
+class Outbox:
+    """One process's messages for one queue. It has a thread only while some are waiting."""
+
+    def __init__(self, writer: Connection, reader: Connection) -> None:
+        self.holds_up_exit = True
+        self._writer, self._reader = writer, weakref.ref(reader)
+        # Reentrant, because a finalizer or a signal handler may `put` in the middle of a `put`.
+        self._lock = threading.RLock()
+        self._waiting: collections.deque[Message] = collections.deque()
+        self._feeder: threading.Thread | None = None
+        self._closes_when_empty = False
+
+    def post(self, message: Message) -> None:
+        with self._lock:
+            if not self._waiting:
+                with contextlib.suppress(TimedOutError):
+                    self._writer.sender().send(message, 0)
+                    return
+            if self._feeder is None:
+                self._start_feeder()
+            self._waiting.append(message)
+
+    def _start_feeder(self) -> None:
+        at_exit = util.Finalize(None, self._flush_at_exit, exitpriority=_EXIT_PRIORITY)
+        feeder = threading.Thread(
+            target=self._feed, args=(at_exit,), name="tensorlend-queue", daemon=True
+        )
+        feeder.start()
+        self._feeder = feeder
+
+    def _feed(self, at_exit: "util.Finalize[None]") -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._feeder = None
+                    at_exit.cancel()
+                    if self._closes_when_empty:
+                        self._writer.close()
+                    return
+            self._send_first()
+
+    def _send_first(self) -> None:
+        has_complained = False
+        while True:
+            try:
+                self._writer.sender().send(self._waiting[0])
+            except ClosedError:
+                # No process can read the queue any more.
+                self._waiting.clear()
+                return
+            except Error as error:
+                # A limit, which may lift. There is no caller to tell, and dropping is no answer.
+                if not has_complained:
+                    logging.getLogger("tensorlend").warning("a put is held back: %s", error)
+                has_complained = True
+                time.sleep(_RETRY_PAUSE)
+            else:
+                self._waiting.popleft()
+                return
+
+    def _flush_at_exit(self) -> None:
+        if not self.holds_up_exit:
+            return
+        # With our own reader open we would wait for ever where nobody else has one.
+        if reader := self._reader():
+            reader.close()
+        self.join()
+
+    def join(self) -> None:
+        """Wait until every message is in the kernel."""
+        while feeder := self._feeder:
+            feeder.join()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closes_when_empty = True
+            if self._feeder is None:
+                self._writer.close()

@@ -1,0 +1,130 @@
+"""Pickles with torch's sharing semantics. The reducers are on our own pickler alone."""
+
+import io
+import pickle
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, SupportsIndex
+
+import torch
+from torch.multiprocessing import reductions
+
+from ... import _native, _passing
+from ..._errors import UnsupportedError
+from ..._native import Message, Tensor
+from ..._passing import Cargo, Reduced, Ticket, cargo
+from .. import _sharing
+
+
+def pack(obj: object) -> Message:
+    """Pickle `obj`, moving its tensors into memory that can be lent."""
+    with Cargo() as load:
+        payload = _dumps(obj)
+        return _native.queue_message(payload, load.tensors, load.descriptors)
+
+
+def unpack(message: Message) -> Any:
+    with Cargo(message.tensors, _native.descriptors_of(message)):
+        return pickle.loads(message.payload)
+
+
+class LendsWhenSpawned:
+    """Has our pickler take over from the standard one when a new process is sent this object."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | Reduced:
+        if _passing.has_cargo() or not _passing.is_spawning():
+            return super().__reduce_ex__(protocol)
+        with Cargo() as load:
+            payload = _dumps(self)
+        return _arrive, (payload, _passing.hand_over(load.tensors) if load.tensors else None)
+
+
+def _arrive(payload: bytes, tensors: Ticket | None) -> Any:
+    with Cargo(_passing.take_over(tensors) if tensors else ()):
+        return pickle.loads(payload)
+
+
+def _dumps(obj: object) -> bytes:
+    stream = io.BytesIO()
+    pickler: Any = ForkingPickler(stream, pickle.HIGHEST_PROTOCOL)
+    # The table is this pickler's own copy.
+    pickler.dispatch_table.update(_REDUCERS)
+    pickler.dump(obj)
+    return stream.getvalue()
+
+
+def _reduce_lent(tensor: Tensor) -> Reduced:
+    return _rebuild_lent, (cargo().add(tensor),)
+
+
+def _rebuild_lent(position: int) -> Tensor:
+    return cargo().tensors[position]
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    requires_grad = tensor.requires_grad
+    lent = None if requires_grad and not tensor.is_leaf else _lend(tensor)
+    if lent is None:
+        # torch refuses it, or takes it apart into storages, which come to `_reduce_storage`.
+        return reductions.reduce_tensor(tensor)
+    if requires_grad:
+        torch.utils.hooks.warn_if_has_hooks(tensor)
+    return _rebuild_tensor, (cargo().add(lent), type(tensor) is not torch.Tensor, requires_grad)
+
+
+def _lend(tensor: torch.Tensor) -> Tensor | None:
+    try:
+        lent = _native.find(tensor)
+    except UnsupportedError:
+        return None
+    if lent is not None:
+        return lent
+    if tensor.is_conj() or tensor.is_neg():
+        # The bytes alone would arrive with the wrong sign.
+        return _native.tensor(tensor)
+    if _sharing.is_in_torchs_shared_memory(tensor.untyped_storage()):
+        return None
+    _sharing.move_tensor(tensor, cargo().notes)
+    return _native.find(tensor)
+
+
+def _rebuild_tensor(position: int, is_parameter: bool, requires_grad: bool) -> Any:
+    tensor = _native.to_torch(cargo().tensors[position])
+    if is_parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _reduce_storage(storage: torch.UntypedStorage) -> Any:
+    if storage.device.type != "cpu" or storage.nbytes() == 0:
+        return reductions.reduce_storage(storage)
+    if _sharing.is_in_torchs_shared_memory(storage):
+        return _reduce_torchs_shared_storage(storage)
+    lent = _sharing.find_storage(_sharing.move_storage(storage, cargo().notes))
+    assert lent is not None
+    return _rebuild_storage, (cargo().add(lent),)
+
+
+def _rebuild_storage(position: int) -> Any:
+    lent = cargo().tensors[position]
+    whole = _native.to_torch(lent).untyped_storage()
+    if whole.nbytes() == lent.nbytes:
+        return whole
+    return whole[lent.offset : lent.offset + lent.nbytes]
+
+
+def _reduce_torchs_shared_storage(storage: torch.UntypedStorage) -> Any:
+    """Leave it where it is, since other processes may have it already."""
+    if torch.multiprocessing.get_sharing_strategy() != "file_descriptor":
+        return reductions.reduce_storage(storage)
+    fd, size = storage._share_fd_cpu_()
+    reductions.shared_cache[reductions.fd_id(fd)] = reductions.StorageWeakRef(storage)
+    # torch's own ticket could be redeemed only while this process lives.
+    return reductions.rebuild_storage_fd, (type(storage), _passing.ticket(fd), size)
+
+
+_REDUCERS = {
+    Tensor: _reduce_lent,
+    torch.Tensor: _reduce_tensor,
+    torch.nn.Parameter: _reduce_tensor,
+    torch.UntypedStorage: _reduce_storage,
+}

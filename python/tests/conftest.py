@@ -1,0 +1,26 @@
+import multiprocessing
+import os
+
+import pytest
+
+import tensorlend as tl
+
+# OpenMP's threads do not survive fork, which most of these tests use.
+os.environ["OMP_NUM_THREADS"] = "1"
+# Importing torch takes seconds, so the fork server does it once for all of its children.
+multiprocessing.set_forkserver_preload(["pytest", "tensorlend.torch"])
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture
+def pipe():
+    here, there = tl.pipe()
+    with here, there:
+        yield here, there
+
+
+def pytest_terminal_summary(terminalreporter):
+    """List the skips in the form that `cargo xtask` collects."""
+    for report in terminalreporter.stats.get("skipped", []):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        terminalreporter.write_line(f"SKIP {report.nodeid}: {reason}")

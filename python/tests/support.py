@@ -1,0 +1,93 @@
+"""What the tests share. It imports neither torch nor NumPy."""
+
+import contextlib
+import multiprocessing
+import os
+import resource
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+START_METHODS = ["fork", "forkserver", "spawn"]
+MIB = 1 << 20
+# Seconds. Only a hang takes this long, however busy the machine is.
+PATIENCE = 120
+
+
+@contextlib.contextmanager
+def child(target, *args, context="fork", exitcode=0):
+    """Run `target` in a process for as long as the block runs, then check how it ended."""
+    if isinstance(context, str):
+        context = multiprocessing.get_context(context)
+    process = context.Process(target=target, args=args)
+    process.start()
+    try:
+        yield process
+        process.join(PATIENCE)
+        assert process.exitcode == exitcode
+    finally:
+        process.kill()
+        process.join()
+
+
+def run_in_child(target, *args, **options):
+    with child(target, *args, **options):
+        pass
+
+
+def run(*command, check=True, timeout=2 * PATIENCE, **options):
+    command = [str(word) for word in command]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+    assert not check or done.returncode == 0, f"{command}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def python(source, *args):
+    """The command that runs `source` in a new interpreter."""
+    return [sys.executable, "-c", textwrap.dedent(source), *map(str, args)]
+
+
+def with_small_dev_shm(*command):
+    """`command` in a mount namespace of its own, where /dev/shm has 64 MiB as in a container."""
+    unshare = ["unshare", "--mount"] + (["--map-root-user"] if os.geteuid() else [])
+    script = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
+    prefix = [*unshare, "sh", "-c", script, "sh"]
+    probe = run(*prefix, "true", check=False)
+    if probe.returncode:
+        pytest.skip(f"cannot make a mount namespace: {probe.stderr.strip()}")
+    return [*prefix, *command]
+
+
+def limit_descriptors(count):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (count, count))
+
+
+def open_descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def mappings():
+    return len(Path("/proc/self/maps").read_text().splitlines())
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+
+
+def wait_until_asleep(pid):
+    """Until the process's main thread has stayed in a blocking call for a while."""
+
+    def is_asleep():
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "S"
+
+    for _ in range(5):
+        wait_until(is_asleep)
+        time.sleep(0.02)
