@@ -9,6 +9,7 @@ mod forks;
 mod listeners;
 mod messages;
 mod peers;
+mod queues;
 mod waiting;
 
 fn main() {
@@ -21,6 +22,7 @@ fn main() {
         forks::TESTS,
         listeners::TESTS,
         messages::TESTS,
+        queues::TESTS,
         waiting::TESTS,
     ]);
 }

@@ -22,6 +22,7 @@ tests![
     strict_mode_refuses_to_copy_and_sends_no_part_of_the_message,
     copies_and_large_payloads_come_from_the_given_pool_and_respect_its_budget,
     adopted_memory_is_lent_and_its_owner_dropped_after_it_has_been_there_and_back,
+    receiving_into_a_message_releases_and_replaces_all_that_it_had,
 ];
 
 fn private(values: Vec<i32>) -> Tensor {
@@ -196,4 +197,18 @@ fn adopted_memory_is_lent_and_its_owner_dropped_after_it_has_been_there_and_back
     eventually("no frame is mapped", || {
         mirror.process().segments() + this_process().segments() == 0
     });
+}
+
+fn receiving_into_a_message_releases_and_replaces_all_that_it_had() {
+    let ((one, other), pool) = (pair().unwrap(), pool_of(2 * MIB));
+    let first = Message::new("first", [filled(&pool, MIB, 1).into(), private(vec![1])]);
+    one.send(&first.with_kind(Kind(300))).unwrap();
+    lend(&one, &note("2nd"));
+    let mut message = Message::default();
+    other.recv_into(&mut message, LONG).unwrap();
+    assert_eq!((message.kind, &message.copied[..]), (Kind(300), &[1][..]));
+    assert_pinned(&pool, 1);
+    other.recv_into(&mut message, LONG).unwrap();
+    assert_eq!(format!("{message:?}"), format!("{:?}", note("2nd")));
+    assert_pinned(&pool, 0);
 }
