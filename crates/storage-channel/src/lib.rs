@@ -26,6 +26,7 @@ mod listener;
 mod message;
 pub mod object;
 mod options;
+mod probe;
 mod queue;
 mod report;
 mod ring;

@@ -74,7 +74,7 @@ pub(crate) fn wake(word: &AtomicU32) {
 }
 
 /// Spins for as long as that has been paying off. A spin fails when the peer is slow, or needs this
-/// very core; each failure in a row doubles the number of waits that go straight to sleep.
+/// very core; each failure doubles the number of waits that go straight to sleep.
 pub(crate) struct Spinner {
     longest: Duration,
     failures: AtomicU32,
@@ -101,7 +101,8 @@ impl Spinner {
         loop {
             for _ in 0..Self::LOOKS_PER_CLOCK_READING {
                 if is_ready() {
-                    self.failures.store(0, Relaxed);
+                    // One step only: a spinner that was preempted also finds its message ready.
+                    self.failures.store(self.failures.load(Relaxed).saturating_sub(1), Relaxed);
                     return true;
                 }
                 spin_loop();

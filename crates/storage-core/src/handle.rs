@@ -14,7 +14,7 @@ use crate::process::{ForkHook, PerProcess, Registration};
 use crate::process::{delay_fork, lock, on_fork, schedule, try_lock};
 use crate::segment::Segment;
 use crate::transport::{Loan, Reader, Ticket, WIRE_VERSION, Writer, grant, held_in};
-use crate::{Error, Result, Storage};
+use crate::{Device, Error, Result, Storage};
 
 const MAGIC: &[u8] = b"tlhandle";
 
@@ -28,19 +28,31 @@ pub struct Handle {
 }
 
 impl Handle {
-    /// Exports `storages`, after the work on their streams. For host memory this takes two
+    /// Exports `storages`, after the work on their streams, by the best route that works in this
+    /// process; no importer confirms it. For host memory this takes two
     /// descriptors per segment, however many storages there are.
     pub fn export<'a>(storages: impl IntoIterator<Item = &'a Storage>) -> Result<Self> {
-        Self::export_with(storages, export_by_best_route)
+        Self::export_where(storages, |device, route| match device.is_host() {
+            true => Ok(()),
+            false => route.viable(device).map(drop),
+        })
+    }
+
+    /// Like [`Handle::export`], by the best route against which `allow` gives no reason.
+    pub fn export_where<'a>(
+        storages: impl IntoIterator<Item = &'a Storage>,
+        allow: impl Fn(Device, &dyn Route) -> Result<()>,
+    ) -> Result<Self> {
+        Self::export_with(storages, |segment| export_by_best_route(segment, &allow))
     }
 
     /// Like [`Handle::export`], by one route and for a process whose facts for it are `importer`.
     pub fn export_by<'a>(
         storages: impl IntoIterator<Item = &'a Storage>,
         route: &dyn Route,
-        importer: &[u8],
+        importer: Option<&[u8]>,
     ) -> Result<Self> {
-        let export = |segment: &Segment| Ticket::export(segment, route, Some(importer));
+        let export = |segment: &Segment| Ticket::export(segment, route, importer);
         Self::export_with(storages, |segment| Ok((route, export(segment)?)))
     }
 
@@ -126,12 +138,14 @@ impl Handle {
     }
 }
 
-fn export_by_best_route(segment: &Segment) -> Result<(Arc<dyn Route>, Exported)> {
+fn export_by_best_route(
+    segment: &Segment,
+    allow: impl Fn(Device, &dyn Route) -> Result<()>,
+) -> Result<(Arc<dyn Route>, Exported)> {
     let mut reasons = Vec::new();
     let device = segment.backing.device;
     for route in device.routes()? {
-        let viable = if device.is_host() { Ok(()) } else { route.viable(device).map(drop) };
-        match viable.and_then(|()| Ticket::export(segment, &*route, None)) {
+        match allow(device, &*route).and_then(|()| Ticket::export(segment, &*route, None)) {
             Ok(exported) => return Ok((route, exported)),
             Err(error @ Error::DescriptorLimit { .. }) => return Err(error),
             Err(Error::NotLendable { reason }) => {

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use crossbeam::utils::CachePadded;
+use rustix::event::PollFlags;
 use rustix::net::{SendFlags, Shutdown};
 use storage_core::process::{Backoff, ForkHook, Generation, LocalFd, Registration};
 use storage_core::process::{lock, on_fork, schedule, try_lock};
@@ -129,6 +130,13 @@ impl End {
     #[inline]
     pub fn is_peer_gone(&self) -> bool {
         self.peer_gone.load(Acquire)
+    }
+
+    /// Like `is_peer_gone`, without the watcher's delay.
+    pub fn ask_if_peer_is_gone(&self) -> bool {
+        let has_hung_up =
+            |socket| Patience::new(Duration::ZERO, false).poll(socket, PollFlags::RDHUP);
+        self.is_peer_gone() || self.socket.get().is_ok_and(|it| has_hung_up(it).unwrap_or(false))
     }
 
     pub fn mark_peer_gone(&self) {

@@ -3,7 +3,10 @@
 //! A producer cannot know its consumer, so each message is one packet that brings its own leases.
 //! The kernel hands a packet to exactly one consumer, and there is no lock to die holding.
 
+mod bundle;
+mod contents;
 mod parcel;
+mod trials;
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -12,11 +15,12 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use rustix::event::PollFlags;
+use storage_core::ImportCache;
 use storage_core::process::{Backoff, PerProcess, lock};
-use storage_core::{ImportCache, Pool};
 
 use crate::wait::Patience;
 use crate::{Error, Limit, Message, Options, Receipt, Result, socket};
+use contents::Packer;
 use parcel::Parcel;
 
 /// The two ends of a queue with the default [`Options`].
@@ -38,7 +42,7 @@ impl Options {
     /// through `fork`, or pass its descriptor.
     ///
     /// Its capacity is its socket's buffer, from 500 to 2,500 small messages. Of these options,
-    /// `strict`, `interruptible` and `pool` apply.
+    /// `strict`, `route`, `interruptible` and `pool` apply.
     pub fn queue(&self) -> Result<(QueueSender, QueueReceiver)> {
         let (sending, receiving) = socket::pair()?;
         // The kernel cuts this down to `net.core.wmem_max`.
@@ -50,7 +54,7 @@ impl Options {
     pub fn open_queue_sender(&self, fd: OwnedFd) -> Result<QueueSender> {
         self.check()?;
         socket::check(fd.as_fd(), "descriptor")?;
-        Ok(QueueSender { socket: fd, options: self.clone(), pool: PerProcess::new() })
+        Ok(QueueSender { socket: fd, options: self.clone(), packer: PerProcess::new() })
     }
 
     /// The receiving end whose descriptor is `fd`.
@@ -65,7 +69,7 @@ impl Options {
 pub struct QueueSender {
     socket: OwnedFd,
     options: Options,
-    pool: PerProcess<Pool>,
+    packer: PerProcess<Packer>,
 }
 
 impl QueueSender {
@@ -83,9 +87,9 @@ impl QueueSender {
     /// Like [`QueueSender::send`], but fails with [`Error::Full`] after `timeout`.
     pub fn send_timeout(&self, message: &Message, timeout: Duration) -> Result<Receipt> {
         message.check_size()?;
-        let own_pool = || self.options.pool.clone().unwrap_or_else(Pool::host);
-        let copy_pool = || (!self.options.strict).then(|| self.pool.get_or_init(own_pool));
-        let (mut parcel, receipt) = Parcel::pack(message, copy_pool)?;
+        let (bundle, receipt) =
+            self.packer.get_or_init(|| Packer::new(&self.options)).pack(message)?;
+        let mut parcel = Parcel::wrap(bundle, &message.payload)?;
         let mut patience = Patience::new(timeout, self.options.interruptible);
         let mut pauses = Backoff::default();
         loop {

@@ -3,20 +3,19 @@
 //! A body too long for the packet goes in a memfd, and descriptors too many for it go in a socket
 //! of their own. So a consumer knows how many descriptors to have room for before it receives.
 
-use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
 
 use rustix::net::RecvFlags;
 use storage_core::host::memfd;
-use storage_core::transport::{Reader, SegmentId, WIRE_VERSION, Writer};
-use storage_core::{Device, Error as CoreError, Handle, ImportCache, Pool, Tensor, Uuid};
+use storage_core::transport::{Reader, WIRE_VERSION, Writer};
+use storage_core::{Error as CoreError, ImportCache};
 
-use crate::{Copied, Error, Message, Receipt, Result, codec, socket};
+use super::bundle::Bundle;
+use super::contents::Contents;
+use crate::{Error, Message, Result, codec, socket};
 
 const MAGIC: &[u8] = b"tlqueue";
 const MAX_PACKET: usize = 32 << 10;
@@ -31,49 +30,13 @@ pub(super) struct Parcel {
     annexed: Vec<OwnedFd>,
     /// At the sender, the annex's other end.
     annex_inlet: Option<OwnedFd>,
-    /// At the receiver, a message whose device tensors are still on the host.
-    opened: Option<(Message, Vec<(usize, Device)>)>,
+    /// At the receiver, once the packet has been read.
+    contents: Option<Contents>,
 }
 
 impl Parcel {
-    /// `copy_pool` gives the pool for tensors that cannot be lent, unless copying is forbidden.
-    pub fn pack<'a>(
-        message: &Message,
-        copy_pool: impl Fn() -> Option<&'a Pool>,
-    ) -> Result<(Self, Receipt)> {
-        let export = |tensors: &[Tensor]| Handle::export(tensors.iter().map(Tensor::storage));
-        let (mut tensors, mut receipt) = (Cow::Borrowed(&*message.tensors), Receipt::default());
-        let handle = match export(&tensors) {
-            Err(CoreError::NotLendable { reason }) => {
-                let pool = copy_pool().ok_or(CoreError::NotLendable { reason })?;
-                receipt.copies = copy_unlendable(tensors.to_mut(), pool)?;
-                export(&tensors)
-            }
-            outcome => outcome,
-        };
-        let (handle_bytes, mut descriptors) = handle?.into_parts();
-        for fd in &message.descriptors {
-            descriptors.push(fd.try_clone().map_err(|cause| Error::os("dup", cause))?);
-        }
-
-        let mut head = Vec::new();
-        head.put_bytes(&handle_bytes);
-        head.put_size(message.descriptors.len());
-        codec::write_start(message, &mut head);
-        let mut copied = receipt.copies.iter().map(|copy| copy.tensor).peekable();
-        for (position, tensor) in tensors.iter().enumerate() {
-            codec::write_view(tensor, copied.next_if_eq(&position).is_some(), &mut head);
-        }
-        for copy in &receipt.copies {
-            let device = message.tensors[copy.tensor].device();
-            let uuid = if device.is_host() { Uuid::default() } else { device.info()?.uuid };
-            head.put_bytes(device.backend().as_bytes());
-            head.put_bytes(&uuid.0);
-        }
-        Ok((Self::wrap(&head, &message.payload, descriptors)?, receipt))
-    }
-
-    fn wrap(head: &[u8], payload: &[u8], descriptors: Vec<OwnedFd>) -> Result<Self> {
+    pub fn wrap(bundle: Bundle, payload: &[u8]) -> Result<Self> {
+        let Bundle { bytes: ref head, descriptors } = bundle;
         let mut parcel = Self { packet: MAGIC.to_vec(), ..Self::default() };
         let overflows = head.len() + payload.len() > MAX_INLINE_BODY;
         let has_annex = descriptors.len() + usize::from(overflows) > MAX_DIRECT_DESCRIPTORS;
@@ -128,22 +91,11 @@ impl Parcel {
 
     /// After an error about a local limit it can be called again.
     pub fn unpack(&mut self, imports: &ImportCache) -> Result<Message> {
-        let (mut message, mut uploads) =
-            self.opened.take().map_or_else(|| self.open(imports), Ok)?;
-        while let Some(&(position, device)) = uploads.last() {
-            let tensor = &mut message.tensors[position];
-            match Pool::shared(device).and_then(|pool| tensor.copy_to(&pool)) {
-                Ok(uploaded) => (*tensor, _) = (uploaded, uploads.pop()),
-                Err(error) => {
-                    self.opened = Some((message, uploads));
-                    return Err(error.into());
-                }
-            }
-        }
-        Ok(message)
+        let contents = self.contents.take().map_or_else(|| self.open(), Ok)?;
+        self.contents.insert(contents).unpack(imports)
     }
 
-    fn open(&mut self, imports: &ImportCache) -> Result<(Message, Vec<(usize, Device)>)> {
+    fn open(&mut self) -> Result<Contents> {
         let mut reader = Reader::new(&self.packet, "message");
         reader.expect_version(MAGIC)?;
         let (flags, head_len, payload_len): (u8, _, _) =
@@ -167,49 +119,8 @@ impl Parcel {
             }
         }
         self.annexed.extend(self.descriptors.drain(first_lease..));
-
-        let mut reader = Reader::new(&head, "message");
-        let handle = Handle::from_parts(reader.get_bytes()?.to_vec(), mem::take(&mut self.annexed));
-        let storages = imports.open(&handle);
-        self.annexed = handle.into_parts().1;
-        let mut storages = storages?.into_iter();
-        let leases = self.annexed.len().checked_sub(reader.get()?);
-        let leases = leases.ok_or_else(|| reader.malformed("a descriptor is missing"))?;
-        let mut message = Message::default();
-        codec::read_head(&mut reader, &mut message, |reader| {
-            storages.next().ok_or_else(|| reader.malformed("a tensor has no storage"))
-        })?;
-        let mut uploads = Vec::new();
-        for &position in &message.copied {
-            let device = Device::from_uuid(reader.get_str()?, Uuid(reader.get_array()?))?;
-            uploads.extend((!device.is_host()).then_some((position, device)));
-        }
-        reader.finish()?;
-        message.payload = payload;
-        message.descriptors = self.annexed.drain(leases..).map(Arc::new).collect();
-        Ok((message, uploads))
+        Contents::read(&head, payload, mem::take(&mut self.annexed))
     }
-}
-
-/// Replaces the tensors that cannot be lent by copies on the host.
-fn copy_unlendable(tensors: &mut [Tensor], pool: &Pool) -> Result<Vec<Copied>> {
-    let mut obstacles = BTreeMap::new();
-    let mut copies = Vec::new();
-    for (position, tensor) in tensors.iter_mut().enumerate() {
-        let try_export = || match Handle::export([tensor.storage()]) {
-            Err(CoreError::NotLendable { reason }) => Some(reason),
-            _ => None,
-        };
-        let obstacle = match SegmentId::of(tensor.storage()) {
-            Ok(segment) => obstacles.entry(segment).or_insert_with(try_export).clone(),
-            Err(_) => try_export(),
-        };
-        if let Some(reason) = obstacle {
-            *tensor = tensor.copy_to(pool)?;
-            copies.push(Copied { tensor: position, bytes: tensor.nbytes(), reason });
-        }
-    }
-    Ok(copies)
 }
 
 fn peek_until_closed(annex: BorrowedFd<'_>) -> Result<Option<socket::Arrival>> {

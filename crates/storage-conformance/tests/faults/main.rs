@@ -27,12 +27,6 @@ fn toy(name: &str, quirk: Quirk, route: &str) -> Enrolment {
     Enrolment::new(name, "toy:0", route).set_up(move || device::register(quirk)).streams(ToyStreams)
 }
 
-fn unprobed_queue(enrolment: Enrolment) -> Enrolment {
-    enrolment
-        .known_failure("a_queue_carries_tensors", "queues do not probe")
-        .known_failure("a_queued_message_comes_after_the_stream", "queues do not probe")
-}
-
 fn sound() -> [Enrolment; 6] {
     [
         toy("sound", Quirk::None, "toy-ipc"),
@@ -42,8 +36,8 @@ fn sound() -> [Enrolment; 6] {
             "a handle does not know its importer",
         ),
         toy("export_fails", Quirk::ExportFails, STAGED_ROUTE),
-        unprobed_queue(toy("import_fails", Quirk::ImportFails, STAGED_ROUTE)),
-        unprobed_queue(toy("import_gives_zeros", Quirk::ImportGivesZeros, STAGED_ROUTE)),
+        toy("import_fails", Quirk::ImportFails, STAGED_ROUTE),
+        toy("import_gives_zeros", Quirk::ImportGivesZeros, STAGED_ROUTE),
     ]
 }
 

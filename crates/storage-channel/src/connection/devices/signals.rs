@@ -84,7 +84,10 @@ impl Signals {
         pooled.event.record(stream)?;
         (pooled.serial, state.serials) = (signal.serial, signal.serial);
         state.running.push_back(signal);
-        if state.running.len() == 1 {
+        let is_watched = state.running.len() > 1;
+        drop(state);
+        // Work that is done already must not be lost if this process is killed right after.
+        if self.publish(end) && !is_watched {
             // Keeping the end open tells the peer that the work may yet finish.
             let (end, mut pauses) = (end.clone(), Backoff::default());
             schedule(pauses.step(), move || end.signals.publish(&end).then(|| pauses.step()))?;
@@ -193,7 +196,7 @@ impl PeerEvents {
                 |(device, event): &(_, Box<dyn Event>)| event.wait(stream_of(*device)).is_ok();
             loop {
                 // Read first: what a dead sender has published is then final.
-                let is_gone = end.is_peer_gone();
+                let is_gone = signal.serial > finished() && end.ask_if_peer_is_gone();
                 if signal.serial <= finished() {
                     break;
                 }

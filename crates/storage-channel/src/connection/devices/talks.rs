@@ -1,26 +1,24 @@
 //! Agreeing on the routes for one device.
 //!
 //! The sender proposes the routes that are viable for it, and the receiver answers with its own
-//! verdicts. A route that both accept then has to carry a probe, because drivers claim routes that
-//! fail at the open, or that silently give zeros.
+//! verdicts. A route that both accept then has to carry a probe.
 
-use std::hash::{BuildHasher, RandomState};
 use std::os::fd::OwnedFd;
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Weak};
 
 use storage_core::backend::Route;
 use storage_core::transport::{Reader, Writer};
-use storage_core::{Device, Error as CoreError, Handle, Pool, Uuid};
+use storage_core::{Device, Error as CoreError, Handle, Uuid};
 
 use super::routing::{Agreement, Verdict};
 use crate::connection::end::End;
 use crate::connection::packet::Packet;
+use crate::probe::{Probe, reason};
 use crate::{Error, Options, Result};
 
 /// Facts and reasons are cut to this, so that a proposal fits in a packet.
 const MAX_FIELD: usize = 1024;
-const PROBE_LEN: usize = 64;
 
 pub(super) struct Proposer<'a> {
     pub end: &'a Weak<End>,
@@ -55,10 +53,8 @@ impl Proposer<'_> {
 
     fn own_verdicts(&self, device: Device) -> Result<Vec<(Arc<dyn Route>, Verdict)>> {
         let judge = |route: Arc<dyn Route>| {
-            let verdict = match &self.options.route {
-                Some(forced) if forced != route.name() => Err(format!("{forced} is forced")),
-                _ => as_verdict(route.viable(device)),
-            };
+            let allowed = self.options.allows_route(route.name());
+            let verdict = allowed.and_then(|()| as_verdict(route.viable(device)));
             (route, verdict)
         };
         Ok(device.routes()?.into_iter().map(judge).collect())
@@ -70,27 +66,19 @@ impl Proposer<'_> {
             Ok(facts) => facts,
             Err(reason) => return Ok(Err(format!("at the peer, {reason}"))),
         };
-        let keys = RandomState::new();
-        let pattern: Vec<_> = (0..PROBE_LEN).map(|at| keys.hash_one(at) as u8 | 1).collect();
         let export = route.compatible(device, &facts).and_then(|()| {
-            let pool = Pool::builder(device).route(route.name()).idle_timeout(None).build()?;
-            // The first block of a segment would not show an importer that ignores offsets.
-            let (_first, mut probe) = (pool.allocate(PROBE_LEN)?, pool.allocate(PROBE_LEN)?);
-            probe.write(0, &pattern)?;
-            Handle::export_by([&probe.freeze()], route, &facts)
+            let probe = Probe::new(device, route)?;
+            Ok((Handle::export_by([&probe.storage], route, Some(&facts))?, probe))
         });
-        let (handle, descriptors) = match export {
-            Ok(handle) => handle.into_parts(),
+        let ((handle, descriptors), probe) = match export {
+            Ok((handle, probe)) => (handle.into_parts(), probe),
             // Running short says nothing about the route.
             Err(error @ CoreError::DescriptorLimit { .. }) => return Err(error.into()),
             Err(error) => return Ok(as_verdict(Err(error))),
         };
         let answer = self.ask(&Packet::Probe { id: self.id, handle: &handle }, descriptors)?;
-        Ok(match read_verdict(&mut Reader::new(&answer, "answer"))? {
-            Ok(seen) if seen == pattern => Ok(facts),
-            Ok(_) => Err("the peer opened a probe buffer and read the wrong bytes".into()),
-            Err(reason) => Err(format!("the peer could not open a probe buffer: {reason}")),
-        })
+        let seen = read_verdict(&mut Reader::new(&answer, "answer"))?;
+        Ok(Probe::judge(&probe.pattern, seen).map(|()| facts))
     }
 
     fn ask(&self, question: &Packet<'_>, descriptors: Vec<OwnedFd>) -> Result<Vec<u8>> {
@@ -135,20 +123,13 @@ fn judge_offer(device: Device, name: &str, peer_facts: &[u8]) -> Result<Vec<u8>,
 
 /// The receiver's answer to a probe: the bytes that it sees.
 pub(super) fn read_probe(handle: &Handle) -> Vec<u8> {
-    let seen = handle.open().and_then(|storages| {
-        let mut bytes = vec![0; PROBE_LEN];
-        storages.iter().try_for_each(|storage| storage.read(0, &mut bytes)).map(|()| bytes)
-    });
     let mut answer = Vec::new();
-    write_verdict(&as_verdict(seen), &mut answer);
+    write_verdict(&as_verdict(Probe::read(handle)), &mut answer);
     answer
 }
 
 fn as_verdict(outcome: Result<Vec<u8>, CoreError>) -> Verdict {
-    outcome.map_err(|error| match error {
-        CoreError::NotLendable { reason } | CoreError::Unavailable { reason, .. } => reason,
-        other => other.to_string(),
-    })
+    outcome.map_err(reason)
 }
 
 fn write_verdict(verdict: &Verdict, bytes: &mut Vec<u8>) {
