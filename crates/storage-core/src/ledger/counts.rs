@@ -122,12 +122,14 @@ impl Cell<'_> {
     /// Turns a grant into a hold in one step. `SeqCst` is for `wait_out_fork`.
     #[inline]
     pub fn accept(self) {
+        // Not modelled: loom has no `fork`, and treats `SeqCst` accesses as `AcqRel`.
         self.held.fetch_add(ACCEPTED + 1, SeqCst);
     }
 
     /// Counts holds that no grant stands for. `SeqCst` is for `wait_out_fork`.
     #[inline]
     pub fn hold(self, count: u32) {
+        // Not modelled: loom has no `fork`, and treats `SeqCst` accesses as `AcqRel`.
         self.held.fetch_add(count.into(), SeqCst);
     }
 
