@@ -20,6 +20,9 @@ pub struct Copied {
     pub bytes: usize,
     /// Why it could not be lent.
     pub reason: String,
+    /// The tensor was lent too, and the copy is used only if the route turns out not to work. A
+    /// queue does this until a consumer has confirmed the route.
+    pub is_spare: bool,
 }
 
 /// How storage on one of this process's devices reaches the peer.

@@ -101,6 +101,11 @@ macro_rules! common_methods {
             self.any_block().record_stream(stream);
         }
 
+        /// The streams that have been recorded.
+        pub fn streams(&self) -> Result<Vec<Stream>> {
+            Ok(self.block()?.streams().into_vec())
+        }
+
         /// Waits for the work on the recorded streams.
         pub fn synchronize(&self) -> Result<()> {
             self.block()?.synchronize()
@@ -233,11 +238,6 @@ impl Storage {
     /// The name of the route by which the memory came here; `None` in the process that made it.
     pub fn route(&self) -> Option<&str> {
         Some(self.block.hold()?.0.segment.route.as_ref()?.name())
-    }
-
-    /// The streams that [`Storage::record_stream`] has noted.
-    pub fn streams(&self) -> Result<Vec<Stream>> {
-        Ok(self.block()?.streams().into_vec())
     }
 
     /// The bytes of frozen host storage. This trusts the peers not to write them.

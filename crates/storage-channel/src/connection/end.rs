@@ -221,7 +221,7 @@ impl End {
         let readers = self.in_ring.get().filter(|_| self.is_input_over());
         for bed in writers.into_iter().chain(readers.map(|ring| ring.get().reader_bed())) {
             bed.rouse();
-            wake(&bed.word);
+            wake(bed.futex());
         }
     }
 
@@ -268,7 +268,7 @@ fn tend_later(end: Weak<End>, is_due: &Arc<AtomicBool>) {
 pub(super) fn wake_threads(bed: &Bed) -> Sleepers {
     let sleepers = bed.rouse();
     if sleepers.include(Sleepers::THREADS) {
-        wake(&bed.word);
+        wake(bed.futex());
     }
     sleepers
 }

@@ -149,7 +149,7 @@ impl Receiver {
         while patience.left().is_some() {
             let word = ring.reader_bed().lie_down(Sleepers::THREADS);
             if !is_ready() {
-                patience.sleep(&ring.reader_bed().word, word, Duration::MAX)?;
+                patience.sleep(ring.reader_bed().futex(), word, Duration::MAX)?;
             }
             if is_ready() {
                 return Ok(true);

@@ -137,7 +137,7 @@ impl Sender {
         if has_changed() {
             Ok(())
         } else {
-            patience.sleep(&ring.writer_bed().word, word, Duration::MAX)
+            patience.sleep(ring.writer_bed().futex(), word, Duration::MAX)
         }
     }
 

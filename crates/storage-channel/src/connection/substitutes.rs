@@ -58,7 +58,8 @@ impl Substitutes {
                 }
                 target => Substitute::Staged(end.stager.send(end, tensor, target, patience)?),
             };
-            let report = Copied { tensor: position, bytes: tensor.nbytes(), reason };
+            let report =
+                Copied { tensor: position, bytes: tensor.nbytes(), reason, is_spare: false };
             self.made.insert(position, (substitute, report));
         }
         Ok(())

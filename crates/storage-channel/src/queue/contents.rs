@@ -52,8 +52,12 @@ impl Packer {
         let mut copies =
             self.write_edition(message, &|at, by| verdicts.allow(at, by, true), &mut bundle)?;
         if probe_count > 0 && !self.options.strict {
-            copies =
-                self.write_edition(message, &|at, by| verdicts.allow(at, by, false), &mut bundle)?;
+            let proven = |at, by: &dyn Route| verdicts.allow(at, by, false);
+            let needed =
+                std::mem::replace(&mut copies, self.write_edition(message, &proven, &mut bundle)?);
+            for copy in &mut copies {
+                copy.is_spare = needed.binary_search_by_key(&copy.tensor, |it| it.tensor).is_err();
+            }
         }
         Ok((bundle, Receipt { copies }))
     }
@@ -104,7 +108,12 @@ impl Packer {
             };
             if let Some(reason) = obstacle {
                 *tensor = tensor.copy_to(&self.pool)?;
-                copies.push(Copied { tensor: position, bytes: tensor.nbytes(), reason });
+                copies.push(Copied {
+                    tensor: position,
+                    bytes: tensor.nbytes(),
+                    reason,
+                    is_spare: false,
+                });
             }
         }
         Ok(copies)

@@ -34,6 +34,12 @@ impl Memory {
     }
 }
 
+impl Bed {
+    pub fn futex(&self) -> &std::sync::atomic::AtomicU32 {
+        unreachable!("the models stand in for the kernel's futex")
+    }
+}
+
 const START: Progress = Progress { records: 0, cells: 0 };
 
 /// Runs the two sides at once, and then `check` on what they return.

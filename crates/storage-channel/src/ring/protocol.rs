@@ -51,12 +51,18 @@ impl Sleepers {
 #[repr(C, align(128))]
 pub(crate) struct Bed {
     /// A count of wake-ups above two bits of [`Sleepers`].
-    pub word: AtomicU32,
+    pub(super) word: AtomicU32,
     /// Set by the other side when it will do no more.
     closed: AtomicU32,
 }
 
 impl Bed {
+    /// The word to sleep on.
+    #[cfg(not(all(test, loom)))]
+    pub fn futex(&self) -> &AtomicU32 {
+        &self.word
+    }
+
     /// Announces a sleeper, which must look once more before it sleeps on the returned value.
     pub fn lie_down(&self, who: Sleepers) -> u32 {
         let word = self.word.fetch_or(who.0, Relaxed) | who.0;

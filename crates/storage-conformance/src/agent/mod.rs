@@ -252,7 +252,12 @@ impl<'a> Agent<'a> {
             Some(End::Producer(queue)) => queue.send_timeout(&message, PATIENCE)?,
             _ => return Err("no such end".into()),
         };
-        Ok(receipt.copies.into_iter().map(|copy| copy.reason).collect())
+        Ok(receipt
+            .copies
+            .into_iter()
+            .filter(|copy| !copy.is_spare)
+            .map(|copy| copy.reason)
+            .collect())
     }
 
     fn receive(&mut self, link: Link) -> Outcome<Message> {

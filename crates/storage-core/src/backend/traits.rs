@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::host::SharedMemory;
 use crate::{Device, Error, Result, Stream, Uuid};
 
 /// One kind of device.
@@ -89,6 +90,11 @@ pub unsafe trait Memory: Any + Send + Sync {
 
     /// Where the device sees the first byte, if it has addresses.
     fn device_address(&self) -> Option<u64> {
+        None
+    }
+
+    /// The host memory that this is or wraps, which the host's route can then export.
+    fn shared_memory(&self) -> Option<&SharedMemory> {
         None
     }
 

@@ -9,6 +9,11 @@ use crate::{Error, Result};
 
 /// A memfd of `len` zero bytes whose size and seals can never change.
 pub fn create(name: &str, len: u64) -> Result<OwnedFd> {
+    create_with(name, len, SealFlags::SEAL)
+}
+
+/// A memfd of `len` zero bytes that has a fixed size, and `seals`.
+pub(super) fn create_with(name: &str, len: u64, seals: SealFlags) -> Result<OwnedFd> {
     // Past this limit the kernel sends SIGXFSZ, which ends the process.
     if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < len) {
         let reason = format!("it needs {len} bytes and RLIMIT_FSIZE is {limit}; raise `ulimit -f`");
@@ -17,7 +22,7 @@ pub fn create(name: &str, len: u64) -> Result<OwnedFd> {
     let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
         .map_err(|cause| Error::os("memfd_create", cause))?;
     fs::ftruncate(&fd, len).map_err(|cause| Error::os("ftruncate", cause))?;
-    fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
+    fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | seals)
         .map_err(|cause| Error::os("sealing a memfd", cause))?;
     Ok(fd)
 }

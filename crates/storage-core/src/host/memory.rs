@@ -25,7 +25,32 @@ pub struct SharedMemory {
 impl SharedMemory {
     /// A new sealed memfd of `len` zero bytes.
     pub fn create(len: usize) -> Result<Self> {
-        let fd = memfd::create("tensorlend", len as u64)?;
+        Self::create_with(len, SealFlags::SEAL)
+    }
+
+    /// Like [`SharedMemory::create`], but it can still be sealed against writes.
+    pub(crate) fn create_sealable(len: usize) -> Result<Self> {
+        Self::create_with(len, SealFlags::empty())
+    }
+
+    /// Refuses every later write, except through the shared mappings that exist already.
+    pub(crate) fn seal(&self) -> Result<()> {
+        let fd = self.fd.as_ref().ok_or_else(Error::shed)?;
+        if fs::fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SealFlags::FUTURE_WRITE)) {
+            return Ok(());
+        }
+        fs::fcntl_add_seals(fd, SealFlags::FUTURE_WRITE | SealFlags::SEAL)
+            .map_err(|cause| Error::os("sealing against writes", cause))
+    }
+
+    /// Another mapping of the same pages, which gets its own copy of each one that it writes.
+    pub(super) fn map_privately(&self) -> Result<Mapping> {
+        let fd = self.fd.as_ref().ok_or_else(Error::shed)?;
+        Mapping::new(fd.as_fd(), self.size(), MapFlags::PRIVATE | MapFlags::NORESERVE)
+    }
+
+    fn create_with(len: usize, seals: SealFlags) -> Result<Self> {
+        let fd = memfd::create_with("tensorlend", len as u64, seals)?;
         let mapping = Mapping::new(fd.as_fd(), len, MapFlags::SHARED)?;
         Ok(Self { mapping, fd: Some(fd), owner: None })
     }
@@ -40,7 +65,8 @@ impl SharedMemory {
             memfd::check(fd.as_fd(), len as u64, "segment")?
         };
         let write_sealed = seals.intersects(SealFlags::WRITE | SealFlags::FUTURE_WRITE);
-        let sharing = if write_sealed { MapFlags::PRIVATE } else { MapFlags::SHARED };
+        let sharing =
+            if write_sealed { MapFlags::PRIVATE | MapFlags::NORESERVE } else { MapFlags::SHARED };
         let mapping = Mapping::new(fd.as_fd(), len, sharing)?;
         Ok(Self { mapping, fd: Some(fd), owner: None })
     }
@@ -77,6 +103,10 @@ unsafe impl Memory for SharedMemory {
 
     fn host_ptr(&self) -> Option<NonNull<u8>> {
         Some(self.mapping.bytes().cast())
+    }
+
+    fn shared_memory(&self) -> Option<&Self> {
+        Some(self)
     }
 
     fn outlives_exporter(&self) -> bool {

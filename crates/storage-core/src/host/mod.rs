@@ -5,13 +5,14 @@ mod limits;
 mod mapping;
 pub mod memfd;
 mod memory;
+mod private_view;
 
-use std::any::Any;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
 pub use foreign::PrivateMemory;
 pub use memory::{SharedMemory, huge_pages};
+pub use private_view::copy_on_write;
 
 use crate::backend::{Backend, DeviceInfo, Exported, Memory, Route};
 use crate::{Device, Error, Result, Stream, Uuid};
@@ -62,7 +63,7 @@ impl Route for MemfdRoute {
     }
 
     fn export(&self, memory: &dyn Memory, _: Option<&[u8]>) -> Result<Exported> {
-        match (memory as &dyn Any).downcast_ref::<SharedMemory>() {
+        match memory.shared_memory() {
             Some(shared) => Ok(Exported::new(Vec::new(), vec![shared.descriptor()?])),
             None => Err(Error::not_lendable("it is private memory, not from a pool")),
         }

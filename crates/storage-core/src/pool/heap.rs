@@ -5,15 +5,16 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 use std::{mem, thread};
 
+use super::settings::{Settings, Source};
 use super::shelf::{CHUNK, Shelf, Span};
-use super::stock::{PoolStats, Settings, Stock};
+use super::stock::{PoolStats, Stock};
 use crate::backend::{Memory, backend};
 use crate::block::{Block, BlockRef, Home};
 use crate::ledger::MAX_SLOTS;
 use crate::process::{Backoff, ForkHook, Generation, Registration};
 use crate::process::{lock, on_fork, schedule, try_lock};
 use crate::segment::Backing;
-use crate::{Result, Uuid};
+use crate::{Error, Result, Uuid};
 
 pub(crate) struct Heap {
     settings: Settings,
@@ -29,6 +30,7 @@ struct State {
     /// No allocation can follow, so each segment goes as soon as it may.
     is_abandoned: bool,
     is_lingering: bool,
+    is_sealed: bool,
 }
 
 impl Heap {
@@ -56,7 +58,7 @@ impl Heap {
             budget: size,
             alignment: 1,
             idle_timeout: None,
-            route: None,
+            source: Source::Backend(None),
         });
         let mut state = lock(&heap.state);
         state.is_abandoned = true;
@@ -81,7 +83,9 @@ impl Heap {
     #[inline]
     pub(super) fn allocate(self: &Arc<Self>, len: usize) -> Result<BlockRef> {
         let mut state = lock(&self.state);
-        if let Some(span) = state.stock.reuse(self.size_for(len)) {
+        if !state.is_sealed
+            && let Some(span) = state.stock.reuse(self.size_for(len))
+        {
             return Ok(self.issue(&mut state.stock, span, len));
         }
         drop(state);
@@ -101,6 +105,9 @@ impl Heap {
     fn carve(self: &Arc<Self>, lens: &[usize]) -> Result<Vec<BlockRef>> {
         let total = lens.iter().fold(0, |sum: usize, &len| sum.saturating_add(self.size_for(len)));
         let mut state = lock(&self.state);
+        if state.is_sealed {
+            return Err(Error::invalid("pool", "it is sealed"));
+        }
         let stock = &mut state.stock;
         if total > self.settings.budget {
             return Err(stock.over_budget(total, &self.settings));
@@ -166,6 +173,15 @@ impl Heap {
         drop(state);
         drop(retired);
         outcome
+    }
+
+    pub(super) fn seal(&self) -> Result<()> {
+        self.tidy(|state| {
+            state.is_sealed = true;
+            // Sealed pages cannot be given back one by one.
+            state.stock.trim();
+            state.stock.seal()
+        })
     }
 
     pub(super) fn trim(&self) {

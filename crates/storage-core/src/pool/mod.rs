@@ -9,6 +9,7 @@
 
 mod extents;
 mod heap;
+mod settings;
 mod shelf;
 mod stock;
 
@@ -18,11 +19,11 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 pub(crate) use heap::Heap;
+use settings::{Settings, Source};
 pub(crate) use shelf::Span;
 pub use stock::PoolStats;
-use stock::Settings;
 
-use crate::backend::backend;
+use crate::backend::{Memory, backend};
 use crate::process::{Backoff, PerProcess, lock};
 use crate::{Device, Error, Result, StorageMut};
 
@@ -46,7 +47,7 @@ pub struct PoolBuilder {
     budget: Option<usize>,
     alignment: usize,
     idle_timeout: Option<Duration>,
-    route: Option<String>,
+    source: Source,
 }
 
 impl PoolBuilder {
@@ -72,7 +73,23 @@ impl PoolBuilder {
 
     /// Allocates memory that the named route can export, not that of the best route.
     pub fn route(mut self, name: impl Into<String>) -> Self {
-        self.route = Some(name.into());
+        self.source = Source::Backend(Some(name.into()));
+        self
+    }
+
+    /// Lets a host pool be closed with [`Pool::seal`].
+    pub fn sealable(mut self) -> Self {
+        self.source = Source::Sealable;
+        self
+    }
+
+    /// Takes each segment from `source`, which is given its size, in place of the back end. Of this,
+    /// [`PoolBuilder::route`] and [`PoolBuilder::sealable`], the last call counts.
+    pub fn source(
+        mut self,
+        source: impl Fn(usize) -> Result<Box<dyn Memory>> + Send + Sync + 'static,
+    ) -> Self {
+        self.source = Source::Custom(Arc::new(source));
         self
     }
 
@@ -82,8 +99,11 @@ impl PoolBuilder {
             let reason = format!("{} is not a power of two from 64 to 4096", self.alignment);
             return Err(Error::invalid("alignment", reason));
         }
+        if matches!(self.source, Source::Sealable) && !self.device.is_host() {
+            return Err(Error::invalid("pool", format!("{} cannot be sealed", self.device)));
+        }
         let (backend, info) = (backend(self.device.backend())?, self.device.info()?);
-        if let Some(name) = &self.route {
+        if let Source::Backend(Some(name)) = &self.source {
             self.device.route(name)?.viable(self.device)?;
         }
         let granularity = info.granularity.max(self.alignment);
@@ -96,7 +116,7 @@ impl PoolBuilder {
             budget: budget.next_multiple_of(granularity),
             alignment: self.alignment,
             idle_timeout: self.idle_timeout,
-            route: self.route,
+            source: self.source,
         };
         Ok(Pool(Arc::new(Shared { settings, heap: PerProcess::new() })))
     }
@@ -123,7 +143,13 @@ impl Pool {
     /// Starts the options for a pool on `device`.
     pub fn builder(device: Device) -> PoolBuilder {
         let idle_timeout = Some(Duration::from_secs(5));
-        PoolBuilder { device, budget: None, alignment: 64, idle_timeout, route: None }
+        PoolBuilder {
+            device,
+            budget: None,
+            alignment: 64,
+            idle_timeout,
+            source: Source::Backend(None),
+        }
     }
 
     #[inline]
@@ -157,6 +183,16 @@ impl Pool {
     /// it in faster than one call for each. Use it for a model's weights.
     pub fn allocate_many(&self, lens: &[usize]) -> Result<Vec<StorageMut>> {
         Ok(self.heap().allocate_many(lens)?.into_iter().map(StorageMut::new).collect())
+    }
+
+    /// Seals a [`PoolBuilder::sealable`] pool's memory against writes, and ends allocation. Do it
+    /// before lending: a peer that comes later cannot change the bytes for anyone else, whatever it
+    /// does. It can write to a view from [`host::copy_on_write`](crate::host::copy_on_write).
+    pub fn seal(&self) -> Result<()> {
+        if !matches!(self.0.settings.source, Source::Sealable) {
+            return Err(Error::invalid("pool", "it was not built as sealable"));
+        }
+        self.heap().seal()
     }
 
     /// Gives all memory that nobody holds back to the system, and has receivers unmap the

@@ -7,13 +7,14 @@
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasherDefault, Hasher};
 use std::ops::Range;
-use std::time::Duration;
 
+use super::settings::Settings;
 use super::shelf::{CHUNK, Shelf, Span};
-use crate::backend::Backend;
+use crate::backend::Memory;
+use crate::host::SharedMemory;
 use crate::ledger::MAX_SLOTS;
 use crate::segment::Backing;
-use crate::{Device, Error, Result, Uuid};
+use crate::{Error, Result};
 
 /// Untouched host pages cost nothing; a device commits a whole segment at once.
 const LARGEST_HOST_STEP: usize = 1 << 30;
@@ -24,18 +25,6 @@ const PROMPT_SCANS: u8 = 4;
 const LONG_LOAN_BATCH: usize = 32;
 /// Faulting in this many fresh bytes costs far more than checking one loan.
 const BYTES_PER_CHECK: usize = 256;
-
-#[derive(Clone)]
-pub(super) struct Settings {
-    pub backend: &'static dyn Backend,
-    pub device: Device,
-    pub uuid: Uuid,
-    pub granularity: usize,
-    pub budget: usize,
-    pub alignment: usize,
-    pub idle_timeout: Option<Duration>,
-    pub route: Option<String>,
-}
 
 /// A pool's figures. Sizes are rounded up to the pool's alignment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -267,13 +256,9 @@ impl Stock {
         }
         // A whole number of such requests leaves no remainder that counts against the budget.
         let len = (step.min(room) / size * size).next_multiple_of(granularity).max(needed);
-        let allocate = |len| backend.allocate(device, len, settings.route.as_deref());
+        let allocate = |len| settings.allocate(len);
         let memory =
             allocate(len).or_else(|e| if len > needed { allocate(needed) } else { Err(e) })?;
-        if memory.size() < needed {
-            let reason = format!("it gave {} bytes for a request of {needed}", memory.size());
-            return Err(Error::backend(backend.name(), "allocate", reason));
-        }
         let slots = (memory.size() / settings.alignment).clamp(spans, MAX_SLOTS as usize) as u32;
         let backing = Backing::new(memory, device, false);
         let shelf = Shelf::new(backing, settings.uuid, slots, backend.dead_holder_delay())?;
@@ -313,6 +298,11 @@ impl Stock {
         // Discard first: a stopped receiver's mapping would keep a retired segment's pages.
         self.shelves.iter_mut().flatten().for_each(|shelf| shelf.discard_idle(before));
         self.retire(is_unused);
+    }
+
+    pub fn seal(&self) -> Result<()> {
+        let memories = self.shelves().map(|(_, shelf)| shelf.backing().memory());
+        memories.filter_map(Memory::shared_memory).try_for_each(SharedMemory::seal)
     }
 
     pub fn trim(&mut self) {

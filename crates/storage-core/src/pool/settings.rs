@@ -1,0 +1,55 @@
+//! A pool's options, once checked, and where its segments come from.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::backend::{Backend, Memory};
+use crate::host::SharedMemory;
+use crate::{Device, Error, Result, Uuid};
+
+#[derive(Clone)]
+pub(super) enum Source {
+    /// The device's back end, for the named route or its best.
+    Backend(Option<String>),
+    Sealable,
+    Custom(Arc<dyn Fn(usize) -> Result<Box<dyn Memory>> + Send + Sync>),
+}
+
+impl fmt::Debug for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Backend(route) => f.debug_tuple("Backend").field(route).finish(),
+            Self::Sealable => f.write_str("Sealable"),
+            Self::Custom(_) => f.write_str("Custom"),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Settings {
+    pub backend: &'static dyn Backend,
+    pub device: Device,
+    pub uuid: Uuid,
+    pub granularity: usize,
+    pub budget: usize,
+    pub alignment: usize,
+    pub idle_timeout: Option<Duration>,
+    pub source: Source,
+}
+
+impl Settings {
+    /// The memory for a segment of `len` bytes.
+    pub fn allocate(&self, len: usize) -> Result<Box<dyn Memory>> {
+        let memory = match &self.source {
+            Source::Backend(route) => self.backend.allocate(self.device, len, route.as_deref())?,
+            Source::Sealable => Box::new(SharedMemory::create_sealable(len)?),
+            Source::Custom(source) => source(len)?,
+        };
+        if memory.size() < len {
+            let reason = format!("it gave {} bytes for a request of {len}", memory.size());
+            return Err(Error::backend(self.backend.name(), "allocate", reason));
+        }
+        Ok(memory)
+    }
+}
