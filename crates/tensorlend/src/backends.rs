@@ -7,7 +7,10 @@ use storage_core::backend::backend;
 type BuiltIn = (&'static str, fn() -> Result<()>);
 
 /// One entry for each device feature, under its `cfg`.
-const BUILT_IN: &[BuiltIn] = &[];
+const BUILT_IN: &[BuiltIn] = &[
+    #[cfg(feature = "vulkan")]
+    (storage_vulkan::NAME, storage_vulkan::register),
+];
 
 /// Registers the back end of each device feature that is on. The host's is always there.
 ///

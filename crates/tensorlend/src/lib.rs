@@ -17,6 +17,8 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `cli` (default) | The `tensorlend` command, and the `cli` module that runs it |
+//! | `privateuse` (default) | The `privateuse` module: hooks and C plug-ins for third-party devices |
+//! | `vulkan` (default) | The `vulkan` module, and `vulkan:N` devices |
 
 mod backends;
 #[cfg(feature = "cli")]
@@ -33,6 +35,10 @@ pub use storage_checkpoint as checkpoint;
 pub use storage_checkpoint::{Checkpoint, Loader, load};
 pub use storage_core as storage;
 pub use storage_core::{DType, Device, Handle, Pool, Sharing, Storage, StorageMut, Stream, Tensor};
+#[cfg(feature = "privateuse")]
+pub use storage_privateuse as privateuse;
+#[cfg(feature = "vulkan")]
+pub use storage_vulkan as vulkan;
 
 #[cfg(doctest)]
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]

@@ -2,6 +2,8 @@
 
 mod demo;
 mod doctor;
+#[cfg(feature = "privateuse")]
+mod plugins;
 mod units;
 
 use std::ffi::OsString;
@@ -15,6 +17,9 @@ use clap::{Parser, Subcommand};
 struct Arguments {
     #[command(subcommand)]
     command: Command,
+    #[cfg(feature = "privateuse")]
+    #[command(flatten)]
+    plugins: plugins::Plugins,
 }
 
 #[derive(Subcommand)]
@@ -40,7 +45,7 @@ pub fn run(
 ) -> u8 {
     let relaunch: Vec<OsString> = relaunch.into_iter().map(Into::into).collect();
     let status = match Arguments::try_parse_from(args.into_iter().map(Into::<OsString>::into)) {
-        Ok(arguments) => execute(arguments.command, &relaunch).map_or_else(report, |()| 0),
+        Ok(arguments) => execute(arguments, &relaunch).map_or_else(report, |()| 0),
         Err(usage) => {
             let _ = usage.print();
             if usage.use_stderr() { 2 } else { 0 }
@@ -51,9 +56,11 @@ pub fn run(
     status
 }
 
-fn execute(command: Command, relaunch: &[OsString]) -> anyhow::Result<()> {
+fn execute(arguments: Arguments, relaunch: &[OsString]) -> anyhow::Result<()> {
     crate::register_backends()?;
-    match command {
+    #[cfg(feature = "privateuse")]
+    let relaunch = &[relaunch, &arguments.plugins.load()?].concat();
+    match arguments.command {
         Command::Demo(arguments) => demo::run(&arguments, relaunch, &mut io::stdout()),
         Command::Doctor(arguments) => doctor::run(&arguments, &mut io::stdout()),
         Command::DemoWorker => demo::work(),

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde::Serialize;
+use storage_channel::STAGED_ROUTE;
 use storage_core::backend::{self, DeviceStatus};
 
 use super::row;
@@ -77,6 +78,14 @@ impl fmt::Display for Backend {
             }
             if routes.iter().all(|route| route.error.is_some()) {
                 row(f, "warn", "", "no route works, so it cannot lend without a copy")?;
+            }
+            if self.name != storage_core::Device::CPU.backend() {
+                row(
+                    f,
+                    "ok",
+                    &format!("  {STAGED_ROUTE}"),
+                    "the last resort: a copy through the host",
+                )?;
             }
         }
         Ok(())
