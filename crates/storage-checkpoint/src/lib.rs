@@ -15,6 +15,7 @@
 
 mod contents;
 mod dtype;
+pub mod engine;
 mod error;
 mod header;
 mod loader;
