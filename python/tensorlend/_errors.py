@@ -56,7 +56,8 @@ def os_error(errno: int | None, text: str) -> OSError:
     """Make an `Error` that is also the `OSError` for `errno`, such as `FileNotFoundError`."""
     if errno is None:
         return _own(OSError)(text)
-    return _own(type(OSError(errno, text)))(errno, text)
+    builtin: type = type(OSError(errno, text))
+    return _own(builtin)(errno, text)
 
 
 @functools.cache

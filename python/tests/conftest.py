@@ -17,10 +17,3 @@ def pipe():
     here, there = tl.pipe()
     with here, there:
         yield here, there
-
-
-def pytest_terminal_summary(terminalreporter):
-    """List the skips in the form that `cargo xtask` collects."""
-    for report in terminalreporter.stats.get("skipped", []):
-        reason = report.longrepr[2].removeprefix("Skipped: ")
-        terminalreporter.write_line(f"SKIP {report.nodeid}: {reason}")

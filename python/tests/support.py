@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -50,6 +51,11 @@ def run(*command, check=True, timeout=2 * PATIENCE, **options):
 def python(source, *args):
     """The command that runs `source` in a new interpreter."""
     return [sys.executable, "-c", textwrap.dedent(source), *map(str, args)]
+
+
+def examples_in(page):
+    """The Python blocks of a Markdown page."""
+    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
 
 
 def with_small_dev_shm(*command):

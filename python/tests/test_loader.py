@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import threading
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from support import (
     mappings,
     open_descriptors,
     run_in_child,
+    wait_until,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -188,10 +190,26 @@ def test_a_killed_worker_is_reported():
         list(tlt.DataLoader(dataset, num_workers=2, timeout=PATIENCE))
 
 
+def die_while_loading(parent):
+    loader = tlt.DataLoader(range(100), num_workers=1, multiprocessing_context="forkserver")
+    batches = iter(loader)
+    next(batches)
+    parent.send(batches._workers[0].pid)
+    signal.raise_signal(signal.SIGKILL)
+
+
+@pytest.mark.newest
+def test_workers_end_when_the_loaders_process_is_killed(pipe):
+    here, there = pipe
+    run_in_child(die_while_loading, there, context="forkserver", exitcode=-signal.SIGKILL)
+    worker = here.recv(PATIENCE)
+    wait_until(lambda: not os.path.exists(f"/proc/{worker}/fd/0"))
+
+
 def keep_every_batch():
     limit_descriptors(256)
     values = torch.arange(24 * 16).view(24, 16)
-    loader = tlt.DataLoader(values, batch_size=2, num_workers=2, timeout=PATIENCE)
+    loader = tlt.DataLoader(values, 2, num_workers=2, multiprocessing_context="fork")
     kept = []
     for _ in range(200):
         kept.append(list(loader))
@@ -206,20 +224,22 @@ def test_every_batch_of_200_epochs_is_kept_with_256_descriptors():
 
 def footprint():
     gc.collect()
-    stats = tl.stats()
-    return np.array([stats["imported_bytes"], open_descriptors(), mappings()])
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return np.array([resident, tl.stats()["imported_bytes"], open_descriptors(), mappings()])
 
 
 def load_50_epochs(persistent):
     values = torch.ones(16, 3, 128, 128)
-    loader = tlt.DataLoader(values, batch_size=4, num_workers=2, persistent_workers=persistent)
+    loader = tlt.DataLoader(
+        values, 4, num_workers=2, persistent_workers=persistent, multiprocessing_context="fork"
+    )
     footprints = []
     for epoch in range(50):
         assert sum(batch.sum() for batch in loader) == values.numel()
         if epoch % 10 == 9:
             footprints.append(footprint())
-    # One epoch's worth: a leak would be forty.
-    allowance = [4 * values.nbytes, 8, 16]
+    # A leak would be forty epochs' worth.
+    allowance = [4 * values.nbytes, 4 * values.nbytes, 8, 16]
     assert (footprints[-1] - footprints[0] <= allowance).all(), footprints
 
 

@@ -128,3 +128,12 @@ def test_a_cancelled_receive_loses_nothing(pipe):
         return await there.recv_async()
 
     assert asyncio.run(main()) == "kept"
+
+
+def test_close_ends_a_receive_that_is_being_awaited(pipe):
+    async def main():
+        asyncio.get_running_loop().call_later(0.05, pipe[0].close)
+        with pytest.raises(EOFError):
+            await asyncio.wait_for(pipe[0].recv_async(), PATIENCE)
+
+    asyncio.run(main())

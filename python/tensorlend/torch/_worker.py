@@ -41,6 +41,13 @@ def _collate_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
     return torch.stack(batch, out=out)
 
 
+def exit_if_orphaned() -> None:
+    """torch watches a worker's parent, which under forkserver is not the loader's process."""
+    loader = multiprocessing.parent_process()
+    if _is_our_worker() and loader is not None and not loader.is_alive():
+        os._exit(1)
+
+
 def failure_in_place_of(result: object, queue: object) -> tuple[int, ExceptionWrapper] | None:
     """Give what makes the loop raise the current exception, if `result` is a worker's batch."""
     arguments = getattr(multiprocessing.current_process(), "_args", ())

@@ -7,7 +7,7 @@ import importlib
 from typing import Any
 
 import torch.multiprocessing
-from torch.multiprocessing import (
+from torch.multiprocessing.spawn import (
     ProcessContext,
     ProcessExitedException,
     ProcessRaisedException,

@@ -56,7 +56,7 @@ class Context(context.BaseContext):
             raise ValueError(f"the start method of the {self._method} context is fixed")
         multiprocessing.set_start_method(method, force)
 
-    def Pipe(self, duplex: bool = True) -> tuple[_pipe.Connection, _pipe.Connection]:
+    def Pipe(self, duplex: bool = True) -> tuple[_pipe.Connection, _pipe.Connection]:  # type: ignore[override]
         """Make two connected ends. Without `duplex`, the first receives and the second sends."""
         return _pipe.pipe(duplex)
 

@@ -107,6 +107,7 @@ class Queue:
         try:
             message = self._reader.receiver().recv(timeout if block else 0)
         except TimedOutError:
+            _worker.exit_if_orphaned()
             raise queue.Empty from None
         self._room.release()
         return unpack(message)

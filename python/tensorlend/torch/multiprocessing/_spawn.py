@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch.multiprocessing
+from torch.multiprocessing.spawn import ProcessContext
+from torch.multiprocessing.spawn import spawn as torchs_spawn
+from torch.multiprocessing.spawn import start_processes as torchs_start_processes
 
 from ._pickling import LendsWhenSpawned
 
@@ -23,9 +25,9 @@ def start_processes(
     join: bool = True,
     daemon: bool = False,
     start_method: str = "spawn",
-) -> torch.multiprocessing.ProcessContext | None:
+) -> ProcessContext | None:
     """Run `fn(i, *args)` in `nprocs` processes, as `torch.multiprocessing.start_processes` does."""
-    started: torch.multiprocessing.ProcessContext | None = torch.multiprocessing.start_processes(
+    started: ProcessContext | None = torchs_start_processes(
         _Call(fn, args), (), nprocs, join, daemon, start_method
     )
     return started
@@ -38,9 +40,9 @@ def spawn(
     join: bool = True,
     daemon: bool = False,
     start_method: str = "spawn",
-) -> torch.multiprocessing.ProcessContext | None:
+) -> ProcessContext | None:
     """Run `fn(i, *args)` in `nprocs` processes, as `torch.multiprocessing.spawn` does."""
-    started: torch.multiprocessing.ProcessContext | None = torch.multiprocessing.spawn(
+    started: ProcessContext | None = torchs_spawn(
         _Call(fn, args), (), nprocs, join, daemon, start_method
     )
     return started
