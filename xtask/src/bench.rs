@@ -13,7 +13,7 @@ use crate::workspace::{BENCH, Workspace};
 /// `--json FILE [--quick] [FILTER...]`, and writes a list of rows, which may be empty.
 type Program = fn(&Workspace) -> Result<Command>;
 
-const PROGRAMS: &[Program] = &[];
+const PROGRAMS: &[Program] = &[crate::python::benchmark];
 
 #[derive(clap::Args)]
 pub struct Options {

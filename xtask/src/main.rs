@@ -1,6 +1,7 @@
 //! The project's tests, checks and benchmarks, as `cargo xtask`.
 
 mod bench;
+mod python;
 mod runner;
 mod steps;
 mod tally;

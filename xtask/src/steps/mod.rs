@@ -4,6 +4,7 @@
 mod dependencies;
 mod lints;
 mod loom;
+mod python;
 mod tests;
 mod weakening;
 
@@ -12,11 +13,18 @@ use anyhow::Result;
 use crate::runner::Runner;
 
 /// Run by `cargo xtask test` and by `cargo xtask ci`.
-pub const TESTS: &[Step] = &[step("rust", tests::rust), step("loom", loom::models)];
+pub const TESTS: &[Step] = &[
+    step("rust", tests::rust),
+    step("loom", loom::models),
+    step("python", python::newest),
+    step("python-oldest", python::oldest),
+    step("install", python::install),
+];
 
 /// Run by `cargo xtask ci` alone.
 pub const CHECKS: &[Step] = &[
     step("rustfmt", lints::rustfmt),
+    step("python-lints", python::lints),
     step("dependencies", dependencies::check),
     step("clippy", lints::clippy),
     step("crates", lints::each_crate),

@@ -1,0 +1,133 @@
+//! The Python environments, and the package built for them.
+//!
+//! The environments are large, so they live in the user's cache and serve every checkout. The
+//! package is never installed into them: it is found through `PYTHONPATH`.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, io};
+
+use anyhow::{Context, Result};
+
+use crate::runner::execute;
+use crate::workspace::Workspace;
+
+/// A directory with `bin/python` and the packages of one file in `python/requirements`.
+pub struct Environment(PathBuf);
+
+impl Environment {
+    /// The newest supported torch, the frameworks, and the tools.
+    pub fn newest(workspace: &Workspace) -> Result<Self> {
+        Self::prepare(workspace, "newest", |directory, list| with_pip("python3", directory, list))
+    }
+
+    /// The oldest supported Python and torch. conda-forge has a build without CUDA's gigabytes.
+    pub fn oldest(workspace: &Workspace) -> Result<Self> {
+        Self::prepare(workspace, "oldest", |directory, list| match runs("micromamba") {
+            true => with_micromamba(directory, list),
+            false if runs("python3.10") => with_pip("python3.10", directory, list),
+            false => with_pip("python3", directory, list),
+        })
+    }
+
+    /// Calls `install` unless it has succeeded before with the same requirements.
+    fn prepare(
+        workspace: &Workspace,
+        name: &str,
+        install: impl FnOnce(&Path, &Path) -> Result<()>,
+    ) -> Result<Self> {
+        let list = workspace.root().join(format!("python/requirements/{name}.txt"));
+        let (wanted, directory) = (fs::read(&list)?, cache()?.join(name));
+        let turn = File::create(directory.with_extension("lock"))?;
+        turn.lock()?;
+        let stamp = directory.join("tensorlend-requirements.txt");
+        if fs::read(&stamp).ok().as_ref() != Some(&wanted) || !runs(directory.join("bin/python")) {
+            install(&directory, &list).with_context(|| format!("setting up {name} torch"))?;
+            fs::write(stamp, wanted)?;
+        }
+        Ok(Self(directory))
+    }
+
+    pub fn program(&self, name: &str) -> PathBuf {
+        self.0.join("bin").join(name)
+    }
+
+    /// One of its programs, in the root, with `words` split at spaces.
+    pub fn command(&self, workspace: &Workspace, words: &str) -> Command {
+        let mut words = words.split_whitespace();
+        let mut command = Command::new(self.program(words.next().unwrap_or("python")));
+        command.current_dir(workspace.root()).args(words);
+        command
+    }
+}
+
+fn cache() -> Result<PathBuf> {
+    let home = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
+    let home = home.or_else(|| Some(env::home_dir()?.join(".cache"))).context("HOME is not set")?;
+    let path = home.join("tensorlend/python");
+    fs::create_dir_all(&path).with_context(|| format!("creating {}", path.display()))?;
+    Ok(path)
+}
+
+fn runs(program: impl AsRef<Path>) -> bool {
+    let mut command = Command::new(program.as_ref());
+    let status = command.arg("--version").stdout(Stdio::null()).stderr(Stdio::null()).status();
+    status.is_ok_and(|status| status.success())
+}
+
+fn with_pip(python: &str, directory: &Path, list: &Path) -> Result<()> {
+    if !runs(directory.join("bin/pip")) {
+        execute(Command::new(python).args(["-m", "venv", "--clear"]).arg(directory))?;
+    }
+    // Most modules are never imported, and a second copy of the wheels would take gigabytes.
+    let mut pip = Command::new(directory.join("bin/pip"));
+    execute(pip.args(["install", "--quiet", "--no-compile", "--no-cache-dir", "-r"]).arg(list))
+}
+
+fn with_micromamba(directory: &Path, list: &Path) -> Result<()> {
+    let list = fs::read_to_string(list)?;
+    let packages = list.lines().filter(|line| !line.starts_with('#')).map(|line| {
+        line.strip_prefix("torch==").map_or(line.into(), |v| format!("pytorch={v}=cpu_generic*"))
+    });
+    let verb = if directory.join("conda-meta").exists() { "install" } else { "create" };
+    let mut command = Command::new("micromamba");
+    command.args([verb, "--quiet", "--yes", "--channel", "conda-forge", "--prefix"]);
+    execute(command.arg(directory).arg("python=3.10").args(packages))
+}
+
+/// The release wheel, and a directory that it is installed in.
+pub struct Package {
+    pub wheel: PathBuf,
+    pub site: PathBuf,
+}
+
+impl Package {
+    pub fn build(workspace: &Workspace) -> Result<Self> {
+        let (tools, directory) =
+            (Environment::newest(workspace)?, workspace.scratch()?.join("python"));
+        match fs::remove_dir_all(&directory) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
+            _ => {}
+        }
+        let (wheels, site) = (directory.join("wheels"), directory.join("site"));
+        execute(tools.command(workspace, "maturin build --release --out").arg(&wheels))?;
+        let wheel = fs::read_dir(&wheels)?.next().context("maturin made no wheel")??.path();
+        let mut install = tools.command(workspace, "pip install --quiet --no-index --target");
+        execute(install.arg(&site).arg(&wheel))?;
+        Ok(Self { wheel, site })
+    }
+
+    /// `environment`'s interpreter with this package, and `words` split at spaces.
+    pub fn python(&self, workspace: &Workspace, environment: &Environment, words: &str) -> Command {
+        let mut command = environment.command(workspace, &format!("python {words}"));
+        // Without its bytecode, each import of torch would take several times as long.
+        command.env("PYTHONPATH", &self.site).env_remove("PYTHONDONTWRITEBYTECODE");
+        command
+    }
+}
+
+pub fn benchmark(workspace: &Workspace) -> Result<Command> {
+    let package = Package::build(workspace)?;
+    Ok(package.python(workspace, &Environment::newest(workspace)?, "python/benchmarks/run.py"))
+}
