@@ -1,4 +1,4 @@
-//! Host memory from one process to another.
+//! Host or device memory from one process to another.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -28,8 +28,7 @@ pub const GROUP: Group = Group { name: "handoff", run: cases, work: run::work };
 const PAGE: usize = 4096;
 const MICROSECONDS: Unit = Unit::Cost("µs");
 const MESSAGES_PER_SECOND: Unit = Unit::Rate("messages/s");
-const FILLED_SIZES: [(&str, usize); 3] =
-    [("4 KiB", 4 << 10), ("1 MiB", 1 << 20), ("64 MiB", 64 << 20)];
+const SIZES: [(&str, usize); 3] = [("4 KiB", 4 << 10), ("1 MiB", 1 << 20), ("64 MiB", 64 << 20)];
 
 /// How both ends wait.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -38,6 +37,14 @@ enum Wait {
     Park,
     /// As the transport does when it is not told.
     Default,
+}
+
+/// Where tensorlend's tensors are, and how they cross.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+enum Memory {
+    Host,
+    Vulkan,
+    VulkanStaged,
 }
 
 /// What every side of a case does.
@@ -55,6 +62,7 @@ struct Work {
     /// Whether each idle peer keeps the tensor that it was lent.
     idle_peers_hold: bool,
     counts_syscalls: bool,
+    memory: Memory,
 }
 
 const SPINNING: Work = Work {
@@ -67,6 +75,7 @@ const SPINNING: Work = Work {
     idle_peers: 0,
     idle_peers_hold: false,
     counts_syscalls: false,
+    memory: Memory::Host,
 };
 
 impl Work {
@@ -115,7 +124,7 @@ fn cases(suite: &mut Suite) -> Result<()> {
     let untuned = Work { wait: Wait::Default, ..SPINNING };
     suite.run(untuned.beside_iceoryx2("round trip, default options", None));
 
-    for (size, bytes) in FILLED_SIZES {
+    for (size, bytes) in SIZES {
         let filled = |work| Work { bytes, filled: true, ..work };
         let name = |how| format!("filled {size}, {how}");
         let case = filled(SPINNING).beside_iceoryx2(&name("spinning round trip"), None);
@@ -149,7 +158,24 @@ fn cases(suite: &mut Suite) -> Result<()> {
     }
 
     suite.run(Work { tensors: 1000, ..SPINNING }.beside_iceoryx2("message of 1,000 tensors", None));
+    device_cases(suite);
     Ok(())
+}
+
+fn device_cases(suite: &mut Suite) {
+    // Parked, because a software driver's queue thread shares each end's core.
+    let smallest = Work { memory: Memory::Vulkan, wait: Wait::Park, ..SPINNING };
+    let has_device = links::vulkan_device().is_ok();
+    for (size, bytes) in SIZES {
+        let lent = Work { bytes, ..smallest };
+        let staged = Work { memory: Memory::VulkanStaged, ..lent };
+        let mut case = lent.case(&format!("vulkan {size} round trip"));
+        case = case.peer("staged copy", None, staged.over(Tensorlend));
+        if bytes > smallest.bytes {
+            case = case.peer("vulkan 4 KiB", Some(SlowdownAtMost(1.2)), smallest.over(Tensorlend));
+        }
+        suite.run(case.needs("a Vulkan driver", has_device));
+    }
 }
 
 /// Microseconds for one `write` between warm, page-aligned buffers.

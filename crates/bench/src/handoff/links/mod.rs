@@ -18,7 +18,7 @@ pub use bare::Bare;
 pub use iceoryx::Iceoryx2;
 pub use ipc::IpcChannel;
 pub use socket::Socket;
-pub use tensorlend::{Tensorlend, idle};
+pub use tensorlend::{Tensorlend, idle, vulkan_device};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Transport {
@@ -36,7 +36,7 @@ pub enum Role {
     Idle,
 }
 
-/// A tensor as the consumer sees it. A floor carries the length and no bytes.
+/// A tensor as the consumer sees it. A floor or a device has the length and no bytes.
 pub struct Seen<'a> {
     pub len: usize,
     pub bytes: &'a [u8],

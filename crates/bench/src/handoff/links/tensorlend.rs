@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use storage_channel::{Connection, Error, Message, Options};
-use storage_core::{Pool, Tensor};
+use storage_channel::{Connection, Error, Message, Options, STAGED_ROUTE};
+use storage_core::{Device, Pool, Tensor};
 
 use super::{Job, Link, Role, Seen};
-use crate::handoff::Wait;
+use crate::handoff::{Memory, Wait};
 use crate::worker::PATIENCE;
 
 pub struct Tensorlend {
@@ -25,8 +25,12 @@ impl Link for Tensorlend {
             Wait::Park => Options::new().spin(Duration::ZERO),
             Wait::Default => Options::new(),
         };
-        let options = options.strict(true);
-        let (pool, path) = (Pool::host(), job.directory.join("socket"));
+        let device = if job.work.memory == Memory::Host { Device::CPU } else { vulkan_device()? };
+        let options = match job.work.memory {
+            Memory::VulkanStaged => options.route(STAGED_ROUTE),
+            _ => options.strict(true),
+        };
+        let (pool, path) = (Pool::builder(device).build()?, job.directory.join("socket"));
         let (_idle_peers, connection) = match job.role {
             Role::Producer => (lend_to_idle_peers(job, &pool)?, options.listen(path)?.accept()?),
             _ => (Vec::new(), options.connect_timeout(path, PATIENCE)?),
@@ -52,7 +56,11 @@ impl Link for Tensorlend {
     #[inline]
     fn receive(&mut self, mut look: impl FnMut(Seen<'_>)) -> Result<()> {
         for tensor in &self.connection.recv()?.tensors {
-            look(tensor.storage().as_slice()?.into());
+            let storage = tensor.storage();
+            match storage.device().is_host() {
+                true => look(storage.as_slice()?.into()),
+                false => look(Seen { len: storage.len(), bytes: &[] }),
+            }
         }
         Ok(())
     }
@@ -68,6 +76,12 @@ impl Link for Tensorlend {
         self.connection.recv()?;
         Ok(())
     }
+}
+
+pub fn vulkan_device() -> Result<Device> {
+    storage_vulkan::register()?;
+    let device: Device = "vulkan:0".parse()?;
+    Ok(device.info().map(|_| device)?)
 }
 
 /// Lends each idle peer a tensor from the pool that is measured, and waits until it has it.
