@@ -46,6 +46,7 @@ static CASES: &[Case] = cases! {
         transfer::writes_are_seen_both_ways,
         transfer::imports_count_segments_not_tensors,
         transfer::forwarding_makes_no_copy,
+        transfer::a_queue_in_use_lends_without_a_copy,
         lifetime::a_handle_holds_until_it_is_opened_or_dropped,
         lifetime::held_memory_is_not_reused,
         lifetime::released_memory_is_reused,

@@ -58,6 +58,16 @@ pub fn a_queue_carries_tensors(scene: &Scene<'_>) -> Outcome {
     producer.settle_loans()
 }
 
+pub fn a_queue_in_use_lends_without_a_copy(scene: &Scene<'_>) -> Outcome {
+    let (producer, consumer) = (scene.start("producer")?, scene.start("consumer")?);
+    let link = scene.queue(&producer, &consumer)?;
+    let hand_over =
+        || producer.hand_to(&consumer, link, scene.make(&producer, Recipe::frozen(FEW))?);
+    // The first message carries the probe.
+    hand_over()?;
+    expect_route(scene, &hand_over()?)
+}
+
 pub fn writes_are_seen_both_ways(scene: &Scene<'_>) -> Outcome {
     let (owner, borrower, link) = scene.couple()?;
     let batch = scene.make(&owner, Recipe::writable(FEW))?;

@@ -31,10 +31,12 @@ fn sound() -> [Enrolment; 6] {
     [
         toy("sound", Quirk::None, "toy-ipc"),
         toy("dies_with_exporter", Quirk::DiesWithExporter, "toy-ipc"),
-        toy("allow_list", Quirk::AllowList, "toy-ipc").known_failure(
-            "a_handle_holds_until_it_is_opened_or_dropped",
-            "a handle does not know its importer",
-        ),
+        toy("allow_list", Quirk::AllowList, "toy-ipc")
+            .known_failure(
+                "a_handle_holds_until_it_is_opened_or_dropped",
+                "a handle does not know its importer",
+            )
+            .known_failure("a_queue_in_use_lends_without_a_copy", "nor does a queue"),
         toy("export_fails", Quirk::ExportFails, STAGED_ROUTE),
         toy("import_fails", Quirk::ImportFails, STAGED_ROUTE),
         toy("import_gives_zeros", Quirk::ImportGivesZeros, STAGED_ROUTE),
