@@ -12,7 +12,7 @@ use rustix::io::retry_on_intr;
 use serde::de::DeserializeOwned;
 
 use crate::Outcome;
-use crate::protocol::{self, Arrival, Batch, Contents, Description, Link, Recipe};
+use crate::protocol::{self, Arrival, Batch, Contents, Copied, Description, Link, Recipe};
 use crate::protocol::{Reply, Request, Usage};
 
 /// How long one step may take before it counts as a hang. Loaded machines and emulators are slow.
@@ -113,8 +113,7 @@ impl Peer {
         self.tell(Request::Drop(batch))
     }
 
-    /// The reason for each copy that the send made.
-    pub fn send(&self, link: Link, batch: Batch) -> Outcome<Vec<String>> {
+    pub fn send(&self, link: Link, batch: Batch) -> Outcome<Vec<Copied>> {
         self.ask(Request::Send(link, batch))
     }
 
@@ -126,13 +125,14 @@ impl Peer {
     pub fn hand_to(&self, other: &Self, link: Link, batch: Batch) -> Outcome<Vec<Arrival>> {
         self.begin(Request::Send(link, batch))?;
         other.begin(Request::Receive(link, batch))?;
-        let (copies, arrivals): (Vec<String>, Vec<Arrival>) = (self.finish()?, other.finish()?);
+        let (copies, arrivals): (Vec<Copied>, Vec<Arrival>) = (self.finish()?, other.finish()?);
         let copied = arrivals.iter().filter(|arrival| arrival.was_copied).count();
+        let certain = copies.iter().filter(|copy| !copy.is_spare).count();
         ensure!(
-            copies.len() == copied,
+            (certain..=copies.len()).contains(&copied),
             "the sender reports {copies:?}, the receiver {copied} copies"
         );
-        ensure!(copies.iter().all(|reason| !reason.is_empty()), "a copy has no reason");
+        ensure!(copies.iter().all(|copy| !copy.reason.is_empty()), "a copy has no reason");
         other.check(batch)?;
         Ok(arrivals)
     }

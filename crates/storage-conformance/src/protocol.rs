@@ -113,6 +113,14 @@ pub(crate) enum Contents {
     All(u8),
 }
 
+/// One copy that a send made.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Copied {
+    pub reason: String,
+    /// The receiver uses it only if the route fails.
+    pub is_spare: bool,
+}
+
 /// One received tensor.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Arrival {

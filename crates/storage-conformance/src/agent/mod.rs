@@ -18,7 +18,9 @@ use storage_core::backend::backend;
 use storage_core::{DType, Device, Handle, Pool, Sharing, StorageMut, Stream, Tensor};
 
 use crate::enrolment::Adopter;
-use crate::protocol::{self, Batch, Contents, Link, LinkOptions, Recipe, Reply, Request, Source};
+use crate::protocol::{
+    self, Batch, Contents, Copied, Link, LinkOptions, Recipe, Reply, Request, Source,
+};
 use crate::scene::BARE_VARIABLE;
 use crate::{Enrolment, Outcome, Streams};
 use pattern::{compare, pattern};
@@ -245,19 +247,15 @@ impl<'a> Agent<'a> {
         Ok(())
     }
 
-    fn send(&self, link: Link, batch: Batch) -> Outcome<Vec<String>> {
+    fn send(&self, link: Link, batch: Batch) -> Outcome<Vec<Copied>> {
         let message = Message::new([], self.batch(batch)?);
         let receipt = match self.ends.get(&link) {
             Some(End::Connection(connection)) => connection.send_timeout(&message, PATIENCE)?,
             Some(End::Producer(queue)) => queue.send_timeout(&message, PATIENCE)?,
             _ => return Err("no such end".into()),
         };
-        Ok(receipt
-            .copies
-            .into_iter()
-            .filter(|copy| !copy.is_spare)
-            .map(|copy| copy.reason)
-            .collect())
+        let copies = receipt.copies.into_iter();
+        Ok(copies.map(|copy| Copied { reason: copy.reason, is_spare: copy.is_spare }).collect())
     }
 
     fn receive(&mut self, link: Link) -> Outcome<Message> {

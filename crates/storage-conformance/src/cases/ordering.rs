@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::{FEW, lend};
 use crate::Outcome;
 use crate::peer::{Gate, Peer};
-use crate::protocol::{Arrival, Batch, Contents, Link, LinkOptions, Recipe, Request};
+use crate::protocol::{Arrival, Batch, Contents, Copied, Link, LinkOptions, Recipe, Request};
 use crate::scene::Scene;
 
 /// The time that a wrong back end is given to get ahead of the gate.
@@ -38,7 +38,7 @@ fn fill_then_send(scene: &Scene<'_>, sender: &Peer, receiver: &Peer, link: Link)
         sender.begin(Request::Send(link, batch))?;
         receiver.begin(Request::Receive(link, batch))?;
         check_across(gate, receiver, batch)?;
-        sender.finish::<Vec<String>>()?;
+        sender.finish::<Vec<Copied>>()?;
         receiver.finish::<Vec<Arrival>>()?;
         receiver.finish::<()>()?;
         receiver.release(batch)?;
