@@ -35,3 +35,8 @@ pub(crate) fn parse(name: &str) -> Option<DType> {
     let wanted = Dtype::deserialize(StrDeserializer::<Error>::new(name)).ok()?;
     DTYPES.iter().find(|(theirs, _)| *theirs == wanted).map(|&(_, ours)| ours)
 }
+
+/// The format's dtype, if it has one.
+pub(crate) fn declare(dtype: DType) -> Option<Dtype> {
+    DTYPES.iter().find(|(_, ours)| *ours == dtype).map(|&(theirs, _)| theirs)
+}

@@ -59,7 +59,7 @@ pub trait EngineFile: Send + Sync {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum IoPath {
-    /// Ordinary reads or writes of host storage, with no buffer between.
+    /// Ordinary reads or writes of host storage.
     Host,
     /// Between the disk and the device, past host memory.
     Direct,

@@ -1,6 +1,8 @@
 use std::io;
 use std::path::PathBuf;
 
+use storage_core::Device;
+
 /// The result of a call into this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -21,7 +23,7 @@ pub enum Error {
     #[error("{} is truncated: it has {size} bytes and needs {needed}", path.display())]
     Truncated { path: PathBuf, size: u64, needed: u64 },
 
-    /// The header cannot be parsed, or disagrees with itself or the file.
+    /// The header or index cannot be parsed, or disagrees with itself or the file.
     #[error("{} is malformed: {reason}", path.display())]
     Malformed { path: PathBuf, reason: String },
 
@@ -37,4 +39,28 @@ pub enum Error {
     /// The pool or the device failed.
     #[error("cannot load {}: {cause}", path.display())]
     Storage { path: PathBuf, cause: storage_core::Error },
+
+    /// A folder has no checkpoint, or several with nothing to choose by.
+    #[error("cannot find the checkpoint in {}: {reason}", path.display())]
+    Folder { path: PathBuf, reason: String },
+
+    /// A tensor that was asked for, or that an index lists, is not there.
+    #[error("{} has no tensor {tensor:?}", path.display())]
+    NoTensor { path: PathBuf, tensor: String },
+
+    /// Strict mode met a transfer through host buffers.
+    #[error("strict mode refuses the fallback for {} on {device}: {reason}", path.display())]
+    Fallback { path: PathBuf, device: Device, reason: String },
+
+    /// The progress callback asked to stop.
+    #[error("the transfer of {} was cancelled", path.display())]
+    Cancelled { path: PathBuf },
+
+    /// The system could not write the file.
+    #[error("cannot write {}: {cause}", path.display())]
+    Write { path: PathBuf, cause: io::Error },
+
+    /// The format cannot hold a tensor, or its device failed.
+    #[error("cannot save tensor {tensor:?} to {}: {cause}", path.display())]
+    Unsaved { path: PathBuf, tensor: String, cause: storage_core::Error },
 }

@@ -15,7 +15,7 @@ use storage_core::Tensor;
 use crate::contents::HEADER_START;
 use crate::{Contents, Entry, Error, MAX_TENSORS, Result, dtype};
 
-const METADATA_KEY: &str = "__metadata__";
+pub(crate) const METADATA_KEY: &str = "__metadata__";
 
 #[derive(Deserialize)]
 #[serde(expecting = "an object with dtype, shape and data_offsets")]
@@ -126,6 +126,6 @@ impl Declared {
     }
 }
 
-fn malformed(path: &Path, reason: String) -> Error {
+pub(crate) fn malformed(path: &Path, reason: String) -> Error {
     Error::Malformed { path: path.into(), reason }
 }

@@ -1,27 +1,49 @@
-//! Loads safetensors checkpoints straight into storage that can be lent, on any device.
+//! Loads safetensors checkpoints straight into storage that can be lent, on any device, and saves
+//! them atomically.
 //!
 //! Each tensor gets a storage of its own, aligned as its pool aligns, wherever it lay in the file.
 //!
-//! ```no_run
-//! use storage_checkpoint::Loader;
-//! use storage_core::Sharing;
-//!
-//! let model = storage_checkpoint::load("model.safetensors")?;
-//! println!("{:?}", model.tensors["wte.weight"].shape());
-//!
-//! let trainable = Loader::new().sharing(Sharing::Writable).load("model.safetensors")?;
-//! # Ok::<(), storage_checkpoint::Error>(())
 //! ```
+//! use storage_checkpoint::{Loader, load, save};
+//! use storage_core::{Pool, Sharing, Tensor};
+//!
+//! # let folder = tempfile::tempdir()?;
+//! # let folder = folder.path();
+//! let bias = Tensor::from_slice(&Pool::host(), &[0.5f32, 1.5], &[2])?;
+//! save([("bias", bias)], folder.join("model.safetensors"))?;
+//!
+//! // A file, a sharded index or a model folder.
+//! let model = load(folder)?;
+//! assert_eq!(model.tensors["bias"].as_slice::<f32>()?, [0.5, 1.5]);
+//!
+//! let trainable = Loader::new().names(["bias"]).sharing(Sharing::Writable).load(folder)?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! This crate knows no vendor: GPUDirect Storage and the like plug in through [`engine`].
 
 mod contents;
+mod draft;
 mod dtype;
 pub mod engine;
 mod error;
+mod folder;
 mod header;
+mod index;
+mod job;
+mod layout;
 mod loader;
 mod lookalike;
-mod transfer;
+mod reading;
+mod saver;
+mod shards;
+mod source;
+mod writing;
 
 pub use contents::{Contents, Entry, MAX_HEADER_BYTES, MAX_TENSORS, inspect};
+pub use engine::{IoPath, Transfer};
 pub use error::{Error, Result};
+pub use job::Progress;
+pub use layout::DATA_ALIGNMENT;
 pub use loader::{Checkpoint, Loader, load};
+pub use saver::{Saved, Saver, save};

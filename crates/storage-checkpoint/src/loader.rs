@@ -1,22 +1,27 @@
 //! From a path to tensors.
 
-use std::collections::BTreeMap;
-use std::num::NonZero;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 
 use storage_core::{Device, Pool, Sharing, Tensor};
 
-use crate::contents::Source;
-use crate::{Contents, Entry, Result, transfer};
+use crate::job::{Job, Settings, settings_methods};
+use crate::reading::Reading;
+use crate::shards::Shards;
+use crate::{DATA_ALIGNMENT, Entry, Error, Result, Transfer};
 
 /// A loaded checkpoint. It does not depend on the file any more.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Checkpoint {
+    /// Where it was loaded from.
+    pub path: PathBuf,
     /// The tensors by name, each contiguous and in a storage of its own.
     pub tensors: BTreeMap<String, Tensor>,
     /// The header's `__metadata__`.
     pub metadata: BTreeMap<String, String>,
+    /// How the bytes came from the files: one sum for each path taken, with its first reason.
+    pub transfers: Vec<Transfer>,
 }
 
 impl Checkpoint {
@@ -26,7 +31,8 @@ impl Checkpoint {
     }
 }
 
-/// Loads a safetensors file into frozen host memory. [`Loader`] has the options.
+/// Loads a safetensors file, a sharded index or a model folder into frozen host memory.
+/// [`Loader`] has the options.
 pub fn load(path: impl AsRef<Path>) -> Result<Checkpoint> {
     Loader::new().load(path)
 }
@@ -37,7 +43,9 @@ pub fn load(path: impl AsRef<Path>) -> Result<Checkpoint> {
 pub struct Loader {
     target: Target,
     sharing: Sharing,
-    threads: Option<NonZero<usize>>,
+    is_sealed: bool,
+    names: Option<BTreeSet<String>>,
+    settings: Settings,
 }
 
 #[derive(Clone, Debug)]
@@ -49,7 +57,13 @@ enum Target {
 impl Loader {
     /// The defaults: frozen host memory, in a pool of its own.
     pub fn new() -> Self {
-        Self { target: Target::Device(Device::CPU), sharing: Sharing::Frozen, threads: None }
+        Self {
+            target: Target::Device(Device::CPU),
+            sharing: Sharing::Frozen,
+            is_sealed: false,
+            names: None,
+            settings: Settings::default(),
+        }
     }
 
     /// Loads into a new pool on `device`, which goes with the last tensor. Replaces
@@ -71,31 +85,75 @@ impl Loader {
         self
     }
 
-    /// The most threads that read at once. Zero, the default, means one for each core, up to 8.
-    /// For a device other than the host, each thread stages at most 4 MiB.
-    pub fn threads(mut self, threads: usize) -> Self {
-        self.threads = NonZero::new(threads);
+    /// Has the kernel refuse every other process's writes to host memory once it is loaded, so that
+    /// no borrower can change it for another. The tensors must be frozen, and a [`Loader::pool`]
+    /// sealable. Other devices have no such protection, and ignore this.
+    pub fn sealed(mut self, sealed: bool) -> Self {
+        self.is_sealed = sealed;
         self
     }
 
-    /// Loads the safetensors file at `path`. The whole header is checked before any memory is
-    /// taken, and after an error none is kept.
+    /// Loads only these tensors, each of which must exist. An index's other shards need not.
+    pub fn names(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.names = Some(names.into_iter().map(Into::into).collect());
+        self
+    }
+
+    settings_methods!();
+
+    /// Loads the safetensors file, sharded index or model folder at `path`. Every header is checked
+    /// before any memory is taken, and after an error none is kept.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Checkpoint> {
-        let source = Source::open(path.as_ref())?;
-        let Contents { entries, metadata } = source.contents()?;
-        let failed = |cause| source.storage_error(cause);
+        let path = path.as_ref();
+        let failed = |cause| Error::Storage { path: path.into(), cause };
+        if self.is_sealed && self.sharing != Sharing::Frozen {
+            return Err(failed(storage_core::Error::invalid(
+                "sharing",
+                "sealed tensors are frozen",
+            )));
+        }
+        let Shards { mut shards, metadata } = Shards::open(path, self.names.as_ref())?;
+        let lens: Vec<_> = shards.iter().flat_map(|it| &it.entries).map(Entry::nbytes).collect();
+        let total = lens.iter().fold(0, |sum: usize, &len| sum.saturating_add(len));
         let pool = match &self.target {
-            Target::Device(device) => Pool::builder(*device).build().map_err(failed)?,
+            Target::Device(device) => self.new_pool(*device, total, lens.len()).map_err(failed)?,
             Target::Pool(pool) => pool.clone(),
         };
-        let lens: Vec<_> = entries.iter().map(Entry::nbytes).collect();
+        let job = Job::start(&self.settings, path, total)?;
         let mut storages = pool.allocate_many(&lens).map_err(failed)?;
-        transfer::fill(&source, &entries, &mut storages, self.threads)?;
-        let tensors = entries.into_iter().zip(storages).map(|(entry, storage)| {
+        let mut unfilled = &mut storages[..];
+        for shard in &mut shards {
+            let (source, entries) = (&shard.take_source()?, &shard.entries);
+            let (part, rest) = unfilled.split_at_mut(entries.len());
+            Reading { job: &job, source, device: pool.device(), entries }.fill(part)?;
+            unfilled = rest;
+        }
+        if self.is_sealed && pool.device().is_host() {
+            pool.seal().map_err(failed)?;
+        }
+        let entries = shards.into_iter().flat_map(|shard| shard.entries);
+        let tensors = entries.zip(storages).map(|(entry, storage)| {
             let tensor = Tensor::new(storage.share(self.sharing), entry.dtype, &entry.shape);
             Ok((entry.name, tensor.map_err(failed)?))
         });
-        Ok(Checkpoint { tensors: tensors.collect::<Result<_>>()?, metadata })
+        let tensors = tensors.collect::<Result<_>>()?;
+        Ok(Checkpoint { path: path.into(), tensors, metadata, transfers: job.into_transfers() })
+    }
+
+    fn new_pool(&self, device: Device, total: usize, count: usize) -> storage_core::Result<Pool> {
+        // The default leaves a quarter of a device free, which a large model cannot afford. The
+        // host keeps its default: going over there is met by the OOM killer, not by an error.
+        let mut pool = Pool::builder(device);
+        if !device.is_host() {
+            pool = pool.budget(device.info()?.memory);
+        } else if self.is_sealed {
+            pool = pool.sealable();
+        }
+        // Engines are fastest with aligned buffers, which are worth 1% of padding.
+        if self.settings.engine_for(device).is_some() && count * DATA_ALIGNMENT <= total / 100 {
+            pool = pool.alignment(DATA_ALIGNMENT);
+        }
+        pool.build()
     }
 }
 

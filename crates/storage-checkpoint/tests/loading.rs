@@ -3,10 +3,12 @@
 mod common;
 
 use std::collections::HashMap;
+use std::ops::ControlFlow;
+use std::sync::mpsc;
 
 use common::{entry, file, framed, pattern};
 use safetensors::tensor::TensorView;
-use storage_checkpoint::{Loader, inspect, load};
+use storage_checkpoint::{Error, IoPath, Loader, Transfer, inspect, load};
 use storage_core::{DType, Device, Pool, Sharing};
 
 #[test]
@@ -108,4 +110,27 @@ fn inspecting_gives_positions_in_the_file() {
     let expected = [("z", DType::I16, start..start + 2), ("a", DType::U8, start + 2..start + 3)];
     assert_eq!(listed, expected);
     assert_eq!(&*entries[0].file, file.path());
+}
+
+#[test]
+fn progress_rises_from_nothing_to_everything_and_can_cancel() {
+    let len = 13 << 20;
+    let file = file(&framed(&format!("{{{}}}", entry("w", "U8", &[len], 0, len)), &pattern(len)));
+    let (reports, seen) = mpsc::channel();
+    let loader = Loader::new().threads(3).progress(move |progress| {
+        reports.send((progress.done, progress.total)).unwrap();
+        ControlFlow::Continue(())
+    });
+    assert_eq!(loader.load(&file).unwrap().transfers, [Transfer::new(IoPath::Host, len)]);
+    let seen: Vec<_> = seen.try_iter().collect();
+    assert!(seen.len() > 2 && seen.is_sorted(), "{seen:?}");
+    assert_eq!([seen[0], seen[seen.len() - 1]], [(0, len), (len, len)]);
+
+    let pool = Pool::host();
+    let loader = Loader::new().pool(pool.clone()).progress(|progress| match progress.done {
+        0 => ControlFlow::Continue(()),
+        _ => ControlFlow::Break(()),
+    });
+    assert!(matches!(loader.load(&file), Err(Error::Cancelled { .. })));
+    assert_eq!(pool.stats().live_bytes, 0);
 }

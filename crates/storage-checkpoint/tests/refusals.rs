@@ -2,18 +2,9 @@
 
 mod common;
 
-use std::path::Path;
-
-use common::{entry, file, framed, pattern};
+use common::{assert_refused, entry, file, framed, pattern};
 use storage_checkpoint::{Error, Loader, MAX_HEADER_BYTES, MAX_TENSORS, load};
 use storage_core::{Device, Pool};
-
-#[track_caller]
-fn assert_refused(path: impl AsRef<Path>, cause: &str) {
-    let message = load(&path).unwrap_err().to_string();
-    assert!(message.contains(path.as_ref().to_str().unwrap()), "{message}");
-    assert!(message.contains(cause) && !message.contains('\n'), "{cause:?} is not in: {message}");
-}
 
 fn good_file() -> Vec<u8> {
     let tensors = [entry("a", "F32", &[2, 2], 0, 16), entry("b", "F4", &[4], 16, 18)].join(",");
@@ -24,7 +15,7 @@ fn good_file() -> Vec<u8> {
 fn what_is_not_a_file_is_named() {
     let folder = tempfile::tempdir().unwrap();
     assert_refused(folder.path().join("absent"), "No such file");
-    assert_refused(&folder, "a directory");
+    assert_refused(&folder, "it has no *.safetensors");
     let pipe = folder.path().join("pipe");
     assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
     assert_refused(pipe, "a pipe");

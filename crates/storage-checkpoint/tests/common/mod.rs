@@ -1,5 +1,12 @@
-use std::io::Write;
+#![allow(dead_code, reason = "each test program uses some of these")]
 
+pub mod opaque;
+
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+
+use storage_core::{Pool, Tensor};
 use tempfile::NamedTempFile;
 
 pub fn file(bytes: &[u8]) -> NamedTempFile {
@@ -23,4 +30,24 @@ pub fn pattern(len: usize) -> Vec<u8> {
     let mut bytes = Vec::from_iter(1..=251).repeat(len / 251 + 1);
     bytes.truncate(len);
     bytes
+}
+
+/// A frozen vector of `values`.
+pub fn bytes_on(pool: &Pool, values: &[u8]) -> Tensor {
+    Tensor::from_slice(pool, values, &[values.len()]).unwrap()
+}
+
+/// The sorted names in `folder`, hidden ones too.
+pub fn listing(folder: impl AsRef<Path>) -> Vec<String> {
+    let name = |entry: fs::DirEntry| entry.file_name().into_string().unwrap();
+    let mut names: Vec<_> = fs::read_dir(folder).unwrap().flatten().map(name).collect();
+    names.sort();
+    names
+}
+
+#[track_caller]
+pub fn assert_refused(path: impl AsRef<Path>, cause: &str) {
+    let message = storage_checkpoint::load(&path).unwrap_err().to_string();
+    assert!(message.contains(path.as_ref().to_str().unwrap()), "{message}");
+    assert!(message.contains(cause) && !message.contains('\n'), "{cause:?} is not in: {message}");
 }

@@ -1,0 +1,79 @@
+//! Finds the checkpoint in a model folder.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::{Error, Result};
+
+/// What transformers and diffusers look for, in their order.
+const USUAL: [&str; 4] = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+];
+
+/// One file or index, or else a whole set of numbered shards.
+pub(crate) fn find(folder: &Path) -> Result<Vec<PathBuf>> {
+    let folder = &snapshot(folder).unwrap_or_else(|| folder.into());
+    let listing =
+        fs::read_dir(folder).map_err(|cause| Error::Read { path: folder.into(), cause })?;
+    let mut paths: Vec<_> = listing.flatten().map(|entry| entry.path()).collect();
+    // Hidden files include the `._model.safetensors` that macOS leaves on other file systems.
+    paths.retain(|path| !name_of(path).starts_with('.'));
+    paths.sort();
+    let ending = |end: &str| -> Vec<_> {
+        paths.iter().filter(|path| name_of(path).to_lowercase().ends_with(end)).cloned().collect()
+    };
+    if let Some(usual) = USUAL.iter().map(|name| folder.join(name)).find(|it| paths.contains(it)) {
+        return Ok(vec![usual]);
+    }
+    let (indexes, files) = (ending(".safetensors.index.json"), ending(".safetensors"));
+    let set = files.first().and_then(|first| numbered_set(first));
+    let reason = match (&indexes[..], &files[..], set) {
+        ([_], ..) => return Ok(indexes),
+        ([], _, Some(set)) if files.iter().all(|file| set.contains(file)) => return Ok(set),
+        ([], [_], _) => return Ok(files),
+        ([], [], _) => match [".bin", ".pt", ".pth", ".ckpt"].map(ending).concat().first() {
+            Some(other) => format!(
+                "it has no safetensors file; if torch.save wrote {}, convert that with \
+                 safetensors.torch.save_file",
+                name_of(other)
+            ),
+            None => "it has no *.safetensors or *.safetensors.index.json".into(),
+        },
+        ([], several, _) | (several, ..) => {
+            let names: Vec<_> = several.iter().take(4).map(|path| name_of(path)).collect();
+            let more = if several.len() > names.len() { ", ..." } else { "" };
+            format!("it has several ({}{more}); name one", names.join(", "))
+        }
+    };
+    Err(Error::Folder { path: folder.into(), reason })
+}
+
+fn name_of(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// For a repository in the Hugging Face cache: the snapshot of `main`, or the only one.
+fn snapshot(repository: &Path) -> Option<PathBuf> {
+    if !name_of(&repository.canonicalize().ok()?).starts_with("models--") {
+        return None;
+    }
+    let snapshots = repository.join("snapshots");
+    if let Ok(revision) = fs::read_to_string(repository.join("refs/main")) {
+        return Some(snapshots.join(revision.trim()));
+    }
+    let mut all = fs::read_dir(snapshots).ok()?.flatten();
+    all.next().filter(|_| all.next().is_none()).map(|only| only.path())
+}
+
+/// Every file of the set that `model-00002-of-00003.safetensors` belongs to, present or not.
+fn numbered_set(shard: &Path) -> Option<Vec<PathBuf>> {
+    let (front, back) = shard.file_name()?.to_str()?.rsplit_once("-of-")?;
+    let (stem, number) = front.rsplit_once('-')?;
+    let count: u16 = back.split_once('.')?.0.parse().ok()?;
+    let digits = number.len();
+    let nth = |n| shard.with_file_name(format!("{stem}-{n:0digits$}-of-{back}"));
+    Some((1..=count).map(nth).collect())
+}

@@ -1,0 +1,90 @@
+//! Reads `model.safetensors.index.json`, which says which shard has each tensor.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::{Component, Path};
+
+use encoding_rs::UTF_8;
+use serde::Deserialize;
+use serde::de::{self, Deserializer, MapAccess, Visitor};
+
+use crate::header::malformed;
+use crate::source::Source;
+use crate::{Error, MAX_HEADER_BYTES, Result};
+
+/// The file of each tensor, relative to the index's folder.
+#[derive(Default)]
+pub(crate) struct WeightMap(pub BTreeMap<String, String>);
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: Option<WeightMap>,
+}
+
+/// Whether a file that is not safetensors starts as an index does.
+pub(crate) fn is_json(start: &[u8]) -> bool {
+    UTF_8.decode(start).0.trim_start().starts_with('{')
+}
+
+pub(crate) fn read(source: &Source) -> Result<WeightMap> {
+    let path = &*source.path;
+    if source.size > MAX_HEADER_BYTES as u64 {
+        let reason = format!("it is JSON text, and over an index's {MAX_HEADER_BYTES} bytes");
+        return Err(Error::NotSafetensors { path: path.into(), reason });
+    }
+    let mut bytes = vec![0; source.size as usize];
+    source.read(0, &mut bytes)?;
+    // This goes by the byte order mark, if there is one: Windows tools write UTF-16 too.
+    let (text, encoding, has_errors) = UTF_8.decode(&bytes);
+    if has_errors {
+        let reason = format!("it is not valid {}; save it as UTF-8", encoding.name());
+        return Err(malformed(path, reason));
+    }
+    let index: Index = serde_json::from_str(&text)
+        .map_err(|cause| malformed(path, format!("it is not a valid index: {cause}")))?;
+    let Some(map) = index.weight_map else {
+        let reason = "it is JSON text, but has no \"weight_map\" as an index does".into();
+        return Err(Error::NotSafetensors { path: path.into(), reason });
+    };
+    if map.0.is_empty() {
+        return Err(malformed(path, "its \"weight_map\" is empty".into()));
+    }
+    match map.0.iter().find(|(_, file)| !stays_inside(Path::new(file))) {
+        Some((name, file)) => Err(malformed(
+            path,
+            format!("it puts tensor {name:?} in {file:?}, which is not a file in its folder"),
+        )),
+        None => Ok(map),
+    }
+}
+
+/// An index comes with a downloaded model, so it may not name other files of this machine.
+fn stays_inside(file: &Path) -> bool {
+    let is_plain = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+    file.file_name().is_some() && file.components().all(is_plain)
+}
+
+impl<'de> Deserialize<'de> for WeightMap {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self::default())
+    }
+}
+
+/// A plain map would let the last of two entries for a tensor win.
+impl<'de> Visitor<'de> for WeightMap {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object from tensor names to file names")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some((name, file)) = map.next_entry::<String, String>()? {
+            if self.0.get(&name).is_some_and(|earlier| *earlier != file) {
+                return Err(de::Error::custom(format!("tensor {name:?} is put in two files")));
+            }
+            self.0.insert(name, file);
+        }
+        Ok(self)
+    }
+}

@@ -1,0 +1,200 @@
+//! What a load and a save have in common: the choice of engine, threads, progress and the report.
+
+use std::num::NonZero;
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::{fmt, fs, thread};
+
+use storage_core::Device;
+use storage_core::process::lock;
+
+use crate::engine::{Engine, EngineFile, IoPath, Request, Transfer, engines};
+use crate::{Error, Result};
+
+/// The most that one read or write takes, and so the size of a staging buffer.
+pub(crate) const PIECE: usize = 4 << 20;
+const MOST_THREADS: usize = 8;
+
+/// How far a load or save has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The bytes of tensors moved so far.
+    pub done: usize,
+    /// The bytes of all the tensors.
+    pub total: usize,
+}
+
+type Observer = dyn Fn(Progress) -> ControlFlow<()> + Send + Sync;
+
+#[derive(Clone, Default)]
+pub(crate) struct Settings {
+    pub threads: Option<NonZero<usize>>,
+    pub engine: Option<Arc<dyn Engine>>,
+    pub is_strict: bool,
+    pub observer: Option<Arc<Observer>>,
+}
+
+/// The builder methods of a type with a `settings` field.
+macro_rules! settings_methods {
+    () => {
+        /// The most threads that move bytes at once. Zero, the default, means one for each core,
+        /// up to 8. Each stages at most 4 MiB of a contiguous tensor.
+        pub fn threads(mut self, threads: usize) -> Self {
+            self.settings.threads = std::num::NonZero::new(threads);
+            self
+        }
+
+        /// Uses `engine`, and not a [registered](crate::engine::register) one, for the devices
+        /// that it serves.
+        pub fn engine(mut self, engine: std::sync::Arc<dyn crate::engine::Engine>) -> Self {
+            self.settings.engine = Some(engine);
+            self
+        }
+
+        /// Fails where bytes would take [`IoPath::Fallback`](crate::IoPath::Fallback).
+        pub fn strict(mut self, strict: bool) -> Self {
+            self.settings.is_strict = strict;
+            self
+        }
+
+        /// Calls `observer` before the first byte moves and after each piece, from any of the
+        /// threads but one call at a time. `Break` ends the work with
+        /// [`Error::Cancelled`](crate::Error::Cancelled).
+        pub fn progress(
+            mut self,
+            observer: impl Fn(crate::Progress) -> std::ops::ControlFlow<()> + Send + Sync + 'static,
+        ) -> Self {
+            self.settings.observer = Some(std::sync::Arc::new(observer));
+            self
+        }
+    };
+}
+pub(crate) use settings_methods;
+
+impl Settings {
+    pub fn engine_for(&self, device: Device) -> Option<&dyn Engine> {
+        let mut all = self.engine.iter().map(|it| &**it).chain(engines().map(|it| &**it));
+        all.find(|engine| engine.serves(device))
+    }
+}
+
+impl fmt::Debug for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Settings")
+            .field("threads", &self.threads)
+            .field("engine", &self.engine.as_ref().map(|engine| engine.name()))
+            .field("is_strict", &self.is_strict)
+            .finish_non_exhaustive()
+    }
+}
+
+/// How one file's bytes go to or from one device.
+pub(crate) enum Way {
+    Engine(Box<dyn EngineFile>),
+    /// Our own reads or writes, and what to report of them.
+    Plain(Transfer),
+}
+
+/// One load or save.
+pub(crate) struct Job<'a> {
+    settings: &'a Settings,
+    path: &'a Path,
+    total: usize,
+    /// One for each path taken.
+    transfers: Mutex<Vec<Transfer>>,
+}
+
+impl<'a> Job<'a> {
+    pub fn start(settings: &'a Settings, path: &'a Path, total: usize) -> Result<Self> {
+        let job = Self { settings, path, total, transfers: Mutex::default() };
+        job.announce(0).map(|()| job)
+    }
+
+    pub fn way(&self, file: &fs::File, path: &Path, device: Device, is_save: bool) -> Result<Way> {
+        let request = Request { file, path, device, is_save, is_strict: self.settings.is_strict };
+        let reason = match self.settings.engine_for(device) {
+            None if device.is_host() => return Ok(Way::Plain(Transfer::new(IoPath::Host, 0))),
+            None => format!("no I/O engine serves {device}"),
+            Some(engine) => match engine.open(&request) {
+                Ok(opened) => return Ok(Way::Engine(opened)),
+                Err(cause) => format!("{}: {cause}", engine.name()),
+            },
+        };
+        let how = Transfer::new(IoPath::Fallback, 0).because(reason);
+        self.admit(device, &how).map(|()| Way::Plain(how))
+    }
+
+    /// Fails if strict mode refuses that way.
+    pub fn admit(&self, device: Device, transfer: &Transfer) -> Result<()> {
+        if self.settings.is_strict && transfer.path == IoPath::Fallback {
+            let reason = transfer.reason.clone().unwrap_or_else(|| "the engine took it".into());
+            return Err(Error::Fallback { path: self.path.into(), device, reason });
+        }
+        Ok(())
+    }
+
+    /// Notes that `bytes` have moved as `how` says.
+    pub fn count(&self, device: Device, how: &Transfer, bytes: usize) -> Result<()> {
+        self.admit(device, how)?;
+        let mut transfers = lock(&self.transfers);
+        match transfers.iter_mut().find(|earlier| earlier.path == how.path) {
+            Some(earlier) => earlier.bytes += bytes,
+            None => transfers.push(Transfer { bytes, ..how.clone() }),
+        }
+        self.announce(transfers.iter().map(|transfer| transfer.bytes).sum())
+    }
+
+    fn announce(&self, done: usize) -> Result<()> {
+        let progress = Progress { done, total: self.total };
+        match self.settings.observer.as_ref().map(|observer| observer(progress)) {
+            Some(ControlFlow::Break(())) => Err(Error::Cancelled { path: self.path.into() }),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn into_transfers(self) -> Vec<Transfer> {
+        self.transfers.into_inner().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Runs `work` on each piece, with a buffer that belongs to its thread, until the first error.
+    /// Pieces are taken in order, so the kernel's read-ahead sees one forward stream.
+    pub fn share_out<P>(
+        &self,
+        pieces: impl Iterator<Item = P> + Send,
+        work: impl Fn(P, &mut Vec<u8>) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let cores = || thread::available_parallelism().map_or(1, NonZero::get).min(MOST_THREADS);
+        let threads = self.settings.threads.map_or_else(cores, NonZero::get);
+        let queue = Mutex::new(Ok(pieces));
+        let take = || lock(&queue).as_mut().ok()?.next();
+        let drain = || {
+            let mut buffer = Vec::new();
+            while let Some(piece) = take() {
+                if let Err(error) = work(piece, &mut buffer) {
+                    *lock(&queue) = Err(error);
+                }
+            }
+        };
+        thread::scope(|scope| {
+            for _ in 1..threads.min(self.total.div_ceil(PIECE)) {
+                // A thread that cannot start leaves its share to the others.
+                let _ =
+                    thread::Builder::new().name("tensorlend-io".into()).spawn_scoped(scope, drain);
+            }
+            drain();
+        });
+        queue.into_inner().unwrap_or_else(PoisonError::into_inner).map(drop)
+    }
+}
+
+/// The first `len` bytes of a thread's buffer.
+pub(crate) fn staging(buffer: &mut Vec<u8>, len: usize) -> storage_core::Result<&mut [u8]> {
+    if buffer.len() < len {
+        *buffer = bytemuck::try_zeroed_vec(len).map_err(|()| {
+            storage_core::Error::os("allocating a buffer", std::io::ErrorKind::OutOfMemory)
+        })?;
+    }
+    Ok(&mut buffer[..len])
+}

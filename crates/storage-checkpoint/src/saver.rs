@@ -1,0 +1,83 @@
+//! From tensors to a file.
+
+use std::borrow::Borrow;
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use storage_core::Tensor;
+
+use crate::draft::Draft;
+use crate::job::{Job, Settings, settings_methods};
+use crate::layout::Layout;
+use crate::{Error, Result, Transfer, writing};
+
+/// The outcome of a save.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Saved {
+    /// The size of the file in bytes.
+    pub size: u64,
+    /// How the bytes reached it: one sum for each path taken, with its first reason.
+    pub transfers: Vec<Transfer>,
+}
+
+/// Saves named tensors as a safetensors file. [`Saver`] has the details and the options.
+pub fn save(
+    tensors: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Tensor>)>,
+    path: impl AsRef<Path>,
+) -> Result<Saved> {
+    Saver::new().save(tensors, path)
+}
+
+/// Options for saving.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Saver {
+    metadata: BTreeMap<String, String>,
+    settings: Settings,
+}
+
+impl Saver {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds to the header's `__metadata__`.
+    pub fn metadata(
+        mut self,
+        pairs: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
+    ) -> Self {
+        self.metadata.extend(pairs.into_iter().map(|(key, value)| (key.into(), value.into())));
+        self
+    }
+
+    settings_methods!();
+
+    /// Saves `tensors`, which may be on any mix of devices, after the work on their streams. A view
+    /// is saved as its own elements in row-major order, and tied weights once under each name.
+    ///
+    /// Whatever fails or is killed, `path` is the old file or the new, whole; after `Ok`, the new
+    /// one is on the disk. A symbolic link at `path` is replaced, and its target left alone.
+    pub fn save(
+        &self,
+        tensors: impl IntoIterator<Item = (impl AsRef<str>, impl Borrow<Tensor>)>,
+        path: impl AsRef<Path>,
+    ) -> Result<Saved> {
+        let owned =
+            tensors.into_iter().map(|(name, it)| (name.as_ref().into(), it.borrow().clone()));
+        self.save_owned(owned.collect(), path.as_ref())
+    }
+
+    fn save_owned(&self, tensors: Vec<(String, Tensor)>, path: &Path) -> Result<Saved> {
+        let failed = |cause| Error::Write { path: path.into(), cause };
+        let Layout { header, tensors, data_len } = Layout::new(path, tensors, &self.metadata)?;
+        let size = header.len() as u64 + data_len as u64;
+        let job = Job::start(&self.settings, path, data_len)?;
+        let draft = Draft::new(path, size).map_err(failed)?;
+        draft.write(0, &header).map_err(failed)?;
+        writing::write(&job, &draft, path, &tensors)?;
+        draft.publish().map_err(failed)?;
+        Ok(Saved { size, transfers: job.into_transfers() })
+    }
+}

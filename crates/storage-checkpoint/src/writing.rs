@@ -1,0 +1,113 @@
+//! Moves tensors' elements into a draft.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry::Vacant;
+use std::path::Path;
+
+use storage_core::{DType, Tensor};
+
+use crate::draft::Draft;
+use crate::engine::EngineFile;
+use crate::job::{Job, PIECE, Way, staging};
+use crate::layout::Placed;
+use crate::{Error, IoPath, Result, Transfer};
+
+enum Mover<'a> {
+    Engine(&'a dyn EngineFile),
+    Plain(&'a Transfer),
+}
+
+pub(crate) fn write(job: &Job<'_>, draft: &Draft, path: &Path, tensors: &[Placed]) -> Result<()> {
+    let unsaved = |placed: &Placed, cause| Error::Unsaved {
+        path: path.into(),
+        tensor: placed.name.clone(),
+        cause,
+    };
+    let tensors = || tensors.iter().filter(|placed| placed.tensor.nbytes() > 0);
+    let mut ways = BTreeMap::new();
+    for device in tensors().map(|placed| placed.tensor.device()) {
+        if let Vacant(slot) = ways.entry(device) {
+            slot.insert(job.way(&draft.file, path, device, true)?);
+        }
+    }
+    let gathered = Transfer::new(IoPath::Fallback, 0)
+        .because("a view that is not contiguous is gathered on the host");
+    let mut pieces = Vec::new();
+    for placed in tensors() {
+        let (tensor, mut offset) = (&placed.tensor, placed.offset);
+        let how = match &ways[&tensor.device()] {
+            Way::Engine(file) if is_plain_bytes(tensor) => {
+                pieces.push((placed, offset, tensor.clone(), Mover::Engine(&**file)));
+                continue;
+            }
+            Way::Engine(_) => &gathered,
+            Way::Plain(how) => how,
+        };
+        job.admit(tensor.device(), how)?;
+        let mut parts = Vec::new();
+        split(tensor.clone(), &mut parts).map_err(|cause| unsaved(placed, cause))?;
+        for part in parts {
+            let len = part.nbytes() as u64;
+            pieces.push((placed, offset, part, Mover::Plain(how)));
+            offset += len;
+        }
+    }
+    job.share_out(pieces.into_iter(), |(placed, offset, part, mover), buffer| {
+        let how = match mover {
+            Mover::Engine(file) => {
+                &file.save(offset, part.storage(), part.span()).map_err(|e| unsaved(placed, e))?
+            }
+            Mover::Plain(how) => {
+                let bytes = bytes_of(&part, buffer).map_err(|cause| unsaved(placed, cause))?;
+                draft
+                    .write(offset, bytes)
+                    .map_err(|cause| Error::Write { path: path.into(), cause })?;
+                how
+            }
+        };
+        job.count(part.device(), how, part.nbytes())
+    })
+}
+
+fn is_plain_bytes(tensor: &Tensor) -> bool {
+    tensor.is_contiguous() && (tensor.offset() * tensor.dtype().bits()).is_multiple_of(8)
+}
+
+fn bytes_of<'a>(part: &'a Tensor, buffer: &'a mut Vec<u8>) -> storage_core::Result<&'a [u8]> {
+    if let Ok(bytes) = part.as_bytes() {
+        return Ok(bytes);
+    }
+    let bytes = staging(buffer, part.nbytes())?;
+    part.read(bytes)?;
+    Ok(bytes)
+}
+
+/// Cuts `tensor` into views of at most [`PIECE`] bytes, in row-major order.
+fn split(mut tensor: Tensor, parts: &mut Vec<Tensor>) -> storage_core::Result<()> {
+    if tensor.nbytes() > PIECE && is_plain_bytes(&tensor) {
+        let (storage, span) = (tensor.storage().clone(), tensor.span());
+        tensor = Tensor::strided(storage, DType::U8, &[span.len()], &[1], span.start)?;
+    }
+    let (shape, strides) = (tensor.shape(), tensor.strides());
+    // A device's view is fetched from its first byte to its last, so rows that interleave, as a
+    // transpose's do, would each fetch nearly all of it.
+    let can_cut = |&dim: &usize| {
+        let inner = shape.iter().zip(strides).skip(dim + 1);
+        let is_outermost =
+            inner.filter(|(extent, _)| **extent > 1).all(|(_, it)| *it <= strides[dim]);
+        tensor.device().is_host() || is_outermost || strides[dim] == 0
+    };
+    let dim = shape.iter().position(|&extent| extent > 1).filter(can_cut);
+    let Some(dim) = dim.filter(|_| tensor.nbytes() > PIECE) else {
+        parts.push(tensor);
+        return Ok(());
+    };
+    let rows = (PIECE / tensor.nbytes().div_ceil(shape[dim])).max(1);
+    let mut part_shape = shape.to_vec();
+    for row in (0..shape[dim]).step_by(rows) {
+        part_shape[dim] = rows.min(shape[dim] - row);
+        let (storage, offset) = (tensor.storage().clone(), tensor.offset() + row * strides[dim]);
+        split(Tensor::strided(storage, tensor.dtype(), &part_shape, strides, offset)?, parts)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,104 @@
+//! An I/O engine's part in loads and saves, and the report of the path taken.
+
+mod common;
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use common::{bytes_on, opaque, pattern};
+use storage_checkpoint::engine::{self, Engine, EngineFile, Request};
+use storage_checkpoint::{Error, IoPath, Loader, Saver, Transfer, load, save};
+use storage_core::{DType, Device, Pool, Result, Storage, StorageMut, Tensor};
+use tempfile::NamedTempFile;
+
+/// Serves the back end of its name. It reports that path, or with none refuses every file.
+struct Scripted(&'static str, Option<IoPath>);
+struct ScriptedFile(File, IoPath);
+
+impl Engine for Scripted {
+    fn name(&self) -> &str {
+        self.0
+    }
+
+    fn serves(&self, device: Device) -> bool {
+        device.backend() == self.0
+    }
+
+    fn viable(&self, _: Device) -> Result<()> {
+        Ok(())
+    }
+
+    fn open(&self, request: &Request<'_>) -> Result<Box<dyn EngineFile>> {
+        let path = self.1.ok_or_else(|| storage_core::Error::unavailable("driver", "not here"))?;
+        Ok(Box::new(ScriptedFile(request.file.try_clone().unwrap(), path)))
+    }
+}
+
+impl EngineFile for ScriptedFile {
+    fn load(&self, offset: u64, into: &mut StorageMut) -> Result<Transfer> {
+        let mut bytes = vec![0; into.len()];
+        self.0.read_exact_at(&mut bytes, offset).unwrap();
+        into.write(0, &bytes).map(|()| Transfer::new(self.1, bytes.len()))
+    }
+
+    fn save(&self, offset: u64, from: &Storage, range: Range<usize>) -> Result<Transfer> {
+        let mut bytes = vec![0; range.len()];
+        from.read(range.start, &mut bytes)?;
+        self.0.write_all_at(&bytes, offset).unwrap();
+        Ok(Transfer::new(self.1, bytes.len()))
+    }
+}
+
+fn model() -> NamedTempFile {
+    let file = NamedTempFile::new().unwrap();
+    let tensors = [("a", 700), ("b", 300), ("empty", 0)];
+    save(tensors.map(|(name, len)| (name, bytes_on(&Pool::host(), &pattern(len)))), &file).unwrap();
+    file
+}
+
+#[test]
+fn a_registered_engine_moves_its_devices_tensors_both_ways() {
+    let device = opaque::pool("fast", |_| Ok(())).device();
+    engine::register(Scripted("fast", Some(IoPath::Direct))).unwrap();
+    assert!(engine::register(Scripted("fast", None)).is_err());
+    let loaded = Loader::new().device(device).strict(true).load(model()).unwrap();
+    assert_eq!(loaded.transfers, [Transfer::new(IoPath::Direct, 1000)]);
+
+    let view =
+        |step| Tensor::strided(loaded.tensors["a"].storage().clone(), DType::U8, &[3], &[step], 9);
+    let tensors = [
+        ("slice", view(1).unwrap()),
+        ("strided", view(2).unwrap()),
+        ("host", bytes_on(&Pool::host(), &[7])),
+    ];
+    let file = NamedTempFile::new().unwrap();
+    let refused = Saver::new().strict(true).save(tensors.clone(), &file).unwrap_err();
+    assert!(refused.to_string().contains("not contiguous"), "{refused}");
+    let transfers = save(tensors, &file).unwrap().transfers;
+    let paths: Vec<_> = transfers.iter().map(|it| (it.path, it.bytes)).collect();
+    assert_eq!(paths, [(IoPath::Host, 1), (IoPath::Direct, 3), (IoPath::Fallback, 3)]);
+    let saved = load(&file).unwrap().tensors;
+    assert_eq!(saved["slice"].as_bytes().unwrap(), [10, 11, 12]);
+    assert_eq!(saved["strided"].as_bytes().unwrap(), [10, 12, 14]);
+}
+
+#[test]
+fn a_fallback_is_reported_with_its_reason_and_refused_when_strict() {
+    let loader = Loader::new().device(opaque::pool("slow", |_| Ok(())).device());
+    let with = |path| loader.clone().engine(Arc::new(Scripted("slow", path)));
+    let cases = [
+        (loader.clone(), Some("no I/O engine serves slow:0")),
+        (with(None), Some("slow: driver is unavailable: not here")),
+        (with(Some(IoPath::Fallback)), None),
+    ];
+    for (loader, reason) in cases {
+        let loaded = loader.load(model()).unwrap();
+        assert_eq!(loaded.tensors["b"].to_vec::<u8>().unwrap(), pattern(300));
+        let [transfer] = &loaded.transfers[..] else { panic!("{loaded:?}") };
+        assert_eq!((transfer.path, transfer.bytes), (IoPath::Fallback, 1000));
+        assert_eq!(transfer.reason.as_deref(), reason);
+        assert!(matches!(loader.strict(true).load(model()), Err(Error::Fallback { .. })));
+    }
+}

@@ -1,0 +1,130 @@
+//! Kills, full disks and memory, each in a process of its own.
+#![allow(missing_docs, reason = "`tests!` makes a public list")]
+
+mod common;
+
+use std::fs;
+use std::ops::ControlFlow;
+use std::process::Command;
+
+use common::{bytes_on, entry, framed, listing, opaque, pattern};
+use storage_checkpoint::{Error, Loader, Saver, load, save};
+use storage_core::{Pool, Tensor};
+use test_support::os::{Resource, set_limit};
+use test_support::{MIB, assert_fails, spawn, spawn_in_namespaces};
+
+test_support::tests![
+    a_save_that_is_killed_leaves_the_old_file_and_nothing_else,
+    kills_at_any_moment_leave_one_whole_file,
+    a_full_disk_leaves_the_old_file_and_nothing_else,
+    a_model_that_nearly_fills_its_device_takes_little_more_memory,
+    more_shards_than_descriptors_load,
+];
+
+fn main() {
+    test_support::run(&[TESTS]);
+}
+
+fn model(value: u8, len: usize) -> [(&'static str, Tensor); 1] {
+    [("w", bytes_on(&Pool::host(), &vec![value; len]))]
+}
+
+fn weights(path: &str) -> Vec<u8> {
+    load(path).unwrap().tensors["w"].to_vec().unwrap()
+}
+
+fn a_save_that_is_killed_leaves_the_old_file_and_nothing_else() {
+    save(model(1, 100), "model").unwrap();
+    for written in [4 * MIB, 8 * MIB] {
+        let mut saver = spawn(|link| {
+            let written = link.number();
+            let saver = Saver::new().threads(1).progress(move |progress| {
+                if progress.done == written {
+                    link.say("writing");
+                    link.linger();
+                }
+                ControlFlow::Continue(())
+            });
+            saver.save(model(2, 8 * MIB), "model").unwrap();
+        });
+        saver.say(written);
+        saver.expect("writing");
+        saver.kill();
+        assert_eq!((weights("model"), listing(".")), (vec![1; 100], vec!["model".into()]));
+    }
+}
+
+fn kills_at_any_moment_leave_one_whole_file() {
+    for pause in 0..20 {
+        let mut saver = spawn(|link| {
+            let models = [model(1, MIB), model(2, 2 * MIB)];
+            save(models[1].clone(), "model").unwrap();
+            link.say("saved");
+            for model in models.into_iter().cycle() {
+                save(model, "model").unwrap();
+            }
+        });
+        saver.expect("saved");
+        std::thread::sleep(std::time::Duration::from_micros(700 * pause));
+        saver.kill();
+        let found = weights("model");
+        assert!(found == vec![found[0]; found[0] as usize * MIB]);
+    }
+    // A kill between the link and the rename leaves a spare name until the next save.
+    save(model(3, 1), "model").unwrap();
+    assert_eq!(listing("."), ["model"]);
+}
+
+fn a_full_disk_leaves_the_old_file_and_nothing_else() {
+    fs::create_dir("disk").unwrap();
+    let mut saver = spawn_in_namespaces(|_| {
+        let mount =
+            Command::new("mount").args("-t tmpfs -o size=3m tmpfs disk".split(' ')).status();
+        assert!(mount.unwrap().success());
+        save(model(1, 2 * MIB), "disk/model").unwrap();
+        assert_fails!(
+            save(model(2, 2 * MIB), "disk/model"),
+            Error::Write { .. },
+            "disk/model",
+            "No space"
+        );
+        assert!(weights("disk/model") == vec![1; 2 * MIB]);
+        assert_eq!(listing("disk"), ["model"]);
+        save(model(3, MIB / 2), "disk/model").unwrap();
+    });
+    saver.join();
+}
+
+fn peak_memory() -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    line.trim_end_matches("kB").trim().parse::<usize>().unwrap() * 1024
+}
+
+fn a_model_that_nearly_fills_its_device_takes_little_more_memory() {
+    let len = opaque::MEMORY - 2 * MIB;
+    let start = framed(&format!("{{{}}}", entry("w", "U8", &[len], 0, len)), &[]);
+    fs::write("model", [&start[..], &pattern(9)].concat()).unwrap();
+    let file = fs::File::options().write(true).open("model").unwrap();
+    file.set_len((start.len() + len) as u64).unwrap();
+
+    // This device's memory is the process's too.
+    let (device, before) = (opaque::pool("small", |_| Ok(())).device(), peak_memory());
+    let loaded = Loader::new().device(device).threads(2).load("model").unwrap();
+    Saver::new().threads(2).save(&loaded.tensors, "copy").unwrap();
+    let extra = (peak_memory() - before).saturating_sub(len);
+    assert!(extra < 40 * MIB, "{extra} bytes more than the model");
+    let mut head = [0; 9];
+    loaded.tensors["w"].storage().read(0, &mut head).unwrap();
+    assert_eq!(head[..], pattern(9));
+}
+
+fn more_shards_than_descriptors_load() {
+    for n in 1..=100 {
+        let header = format!("{{{}}}", entry(&n.to_string(), "U8", &[], 0, 1));
+        fs::write(format!("m-{n:03}-of-100.safetensors"), framed(&header, &[n])).unwrap();
+    }
+    set_limit(Resource::Nofile, 48);
+    let tensors = load(".").unwrap().tensors;
+    assert!((1..=100).all(|n: u8| tensors[&n.to_string()].as_bytes().unwrap() == [n]));
+}
