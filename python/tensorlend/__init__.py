@@ -3,6 +3,7 @@
 This package needs neither torch nor NumPy. `tensorlend.torch` has what is particular to torch.
 """
 
+from ._devices import DeviceInfo, devices, load_plugin
 from ._errors import (
     BudgetError,
     CheckpointFormatError,
@@ -24,6 +25,8 @@ from ._native import (
     Pool,
     Tensor,
     __version__,
+    adopt,
+    backends,
     connect,
     default_pool,
     empty,
@@ -46,6 +49,7 @@ __all__ = [
     "CopyRefusedError",
     "CopyWarning",
     "DeviceError",
+    "DeviceInfo",
     "Error",
     "InvalidError",
     "LimitError",
@@ -58,11 +62,15 @@ __all__ = [
     "TimedOutError",
     "UnsupportedError",
     "__version__",
+    "adopt",
+    "backends",
     "connect",
     "default_pool",
+    "devices",
     "empty",
     "listen",
     "load",
+    "load_plugin",
     "pipe",
     "set_default_pool",
     "stats",

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from multiprocessing import context, reduction
 from typing import Any, Protocol
 
-from . import _native
+from . import _devices, _native
 from ._errors import UnsupportedError
 from ._native import Connection, Tensor
 
@@ -80,7 +80,7 @@ def ticket(fd: int) -> Ticket:
     """Pass `fd`, which must stay open until the pickle is sent or the process has started."""
     if is_spawning() or not has_cargo():
         passed: Ticket = reduction.DupFd(fd)
-        return passed
+        return _devices.with_setup(passed) if is_spawning() else passed
     cargo().descriptors.append(fd)
     return _InCargo(len(cargo().descriptors) - 1)
 

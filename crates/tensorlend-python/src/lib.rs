@@ -41,7 +41,13 @@ mod native {
     #[pymodule_export]
     use crate::checkpoint::load;
     #[pymodule_export]
-    use crate::interop::torch::{empty_torch, note_torch_storage, to_torch};
+    use crate::devices::{
+        adoption::adopt,
+        binding::bind_torch,
+        registry::{backends, devices_of, load_plugin},
+    };
+    #[pymodule_export]
+    use crate::interop::torch::{empty_torch, lent_copy, note_torch_storage, to_torch};
     #[pymodule_export]
     use crate::pool::{Pool, default_pool, set_default_pool};
     #[pymodule_export]

@@ -187,6 +187,19 @@ impl Tensor {
         data.py().detach(|| self.inner.storage().write(start, bytes)).or_raise()
     }
 
+    /// Puts sends, copies and reuse after the work that `stream` has or will have on the memory.
+    /// `stream` is a handle, or a CUDA library's object for one, and must outlive the memory.
+    fn record_stream(&self, stream: &Bound<'_, PyAny>) -> PyResult<()> {
+        let stream = devices::streams::parse(self.inner.device(), stream)?;
+        devices::streams::record(self.inner.storage(), stream);
+        Ok(())
+    }
+
+    /// Waits for the work on the recorded streams.
+    fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.inner.storage().synchronize()).or_raise()
+    }
+
     /// Waits until no other process holds the memory and no message carries it, and says whether
     /// that is so. Only the process that allocated it can ask.
     #[pyo3(signature = (timeout=None))]
@@ -210,9 +223,9 @@ impl Tensor {
         dlpack::export(py, &self.inner, &request)
     }
 
-    fn __dlpack_device__(&self) -> PyResult<(u32, i32)> {
-        let device = devices::to_dlpack(self.inner.device())?;
-        Ok((device.device_type.0, device.device_id))
+    fn __dlpack_device__(&self) -> (u32, i32) {
+        let device = devices::to_dlpack(self.inner.device());
+        (device.device_type.0, device.device_id)
     }
 
     #[getter]

@@ -3,6 +3,7 @@
 `tensorlend.torch.multiprocessing` takes the place of `torch.multiprocessing`.
 """
 
+from ._devices import bind, record_stream
 from ._loader import DataLoader, Installation, install, uninstall
 from ._sharing import is_lent, share
 from ._tensors import as_tensor, empty, load
@@ -11,10 +12,12 @@ __all__ = [
     "DataLoader",
     "Installation",
     "as_tensor",
+    "bind",
     "empty",
     "install",
     "is_lent",
     "load",
+    "record_stream",
     "share",
     "uninstall",
 ]

@@ -102,7 +102,7 @@ def move_storage(
         source = _bytes_of(storage)
         if _native.find(source) is not None or storage.nbytes() == 0:
             return storage
-        lent = _native.to_torch(_native.tensor(source, pool=pool))
+        lent = _native.lent_copy(source, pool)
         copy: torch.UntypedStorage = lent.untyped_storage()
         if not MOVES_STORAGES:
             moves[storage._cdata] = storage, copy

@@ -10,6 +10,7 @@ import torch
 from .. import _native
 from .._errors import CopyWarning
 from .._native import Pool, Tensor
+from ._devices import resolve
 
 
 def empty(
@@ -25,7 +26,7 @@ def empty(
     """
     shape: Any = size[0] if len(size) == 1 else size
     tensor: torch.Tensor = _native.empty_torch(
-        shape, torch.get_default_dtype() if dtype is None else dtype, device, pool
+        shape, torch.get_default_dtype() if dtype is None else dtype, resolve(device, pool), pool
     )
     return tensor.requires_grad_() if requires_grad else tensor
 

@@ -3,19 +3,24 @@
 
 use std::ptr;
 
-use dlpark::ffi::{DLDataType, DLDataTypeCode, DLManagedTensor, DLManagedTensorVersioned};
+use dlpark::ffi::{
+    DLDataType, DLDataTypeCode, DLDevice, DLDeviceType, DLManagedTensor, DLManagedTensorVersioned,
+};
 use dlpark::metadata::Dynamic;
 pub use dlpark::python::ExportRequest;
-use dlpark::python::{ExportAbi, ImportRequest};
+use dlpark::python::consumer::stream::{self, DlpackStream, StreamArg};
+use dlpark::python::{ExportAbi, ImportRequest, ImportedDlpack};
 use dlpark::{DlpackFlags, Managed, ManagedTensorBase};
-use pyo3::exceptions::PyBufferError;
+use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
 use storage_channel::object::Framework;
 use storage_core::{DType, Sharing, Tensor};
 
 use super::Exposure;
 use super::foreign::{Foreign, Layout, in_pairs};
+use crate::devices::streams;
 use crate::error::{CopyWarning, UnsupportedError, type_name};
 use crate::tensor::{self, Dims};
 use crate::{devices, pool};
@@ -47,8 +52,16 @@ pub fn export<'py>(
     source: &Tensor,
     request: &ExportRequest<'py>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let device = request.device().map_or(Ok(source.device()), devices::from_dlpack);
+    let elsewhere = request.device().filter(|asked| *asked != devices::to_dlpack(source.device()));
+    let device = elsewhere.map_or(Ok(source.device()), devices::from_dlpack);
     let device = device.map_err(|error| PyBufferError::new_err(error.value(py).to_string()))?;
+    if !devices::has_dlpack_addresses(device) {
+        return Err(PyBufferError::new_err(format!(
+            "DLPack cannot describe memory on {device}: ask for a copy on the host or, for a \
+             vendor's device, call tensorlend.torch.bind"
+        )));
+    }
+    let stream = streams::of_consumer(device, request.stream())?;
     let (moves, is_frozen) =
         (device != source.device(), source.storage().sharing() == Sharing::Frozen);
     let copy = match request.copy() {
@@ -72,6 +85,9 @@ pub fn export<'py>(
         None if is_frozen => (source, DlpackFlags::READ_ONLY),
         None => (source, DlpackFlags::empty()),
     };
+    if let Some(stream) = stream {
+        streams::hand_to(py, tensor.storage(), stream)?;
+    }
     match request.abi() {
         ExportAbi::Versioned => {
             let managed = manage::<DLManagedTensorVersioned>(tensor, flags)?;
@@ -91,7 +107,7 @@ pub fn capsule<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyA
 
 fn manage<M: ManagedTensorBase>(tensor: &Tensor, flags: DlpackFlags) -> PyResult<Managed<M>> {
     let refuse = || PyBufferError::new_err(format!("DLPack cannot describe {tensor:?}"));
-    let (dtype, device) = (tensor.dtype(), devices::to_dlpack(tensor.device())?);
+    let (dtype, device) = (tensor.dtype(), devices::to_dlpack(tensor.device()));
     let pairs = (dtype == DType::F4).then(|| in_pairs(tensor)).flatten();
     let (shape, strides, lanes) = match &pairs {
         Some((shape, strides, _)) => (shape.as_slice(), strides.as_slice(), 2),
@@ -120,6 +136,31 @@ unsafe impl Send for Imported {}
 // SAFETY: a shared reference gives no access.
 unsafe impl Sync for Imported {}
 
+/// Has a producer put CUDA's legacy default stream after its own work. Not all of them do so when
+/// they are given no stream.
+struct LegacyStream;
+
+// SAFETY: every CUDA device always has that stream.
+unsafe impl DlpackStream for LegacyStream {
+    fn as_python_arg(&self, _: Python<'_>, _: DLDevice) -> PyResult<StreamArg> {
+        Ok(stream::cuda(ptr::null_mut()))
+    }
+}
+
+fn take(object: &Bound<'_, PyAny>) -> PyResult<ImportedDlpack> {
+    let (py, request) = (object.py(), ImportRequest::new(object.as_borrowed())?);
+    let is_on_cuda = request.device().is_ok_and(|it| it.device_type == DLDeviceType::CUDA);
+    match request.import(is_on_cuda.then_some(&LegacyStream), None) {
+        // A producer from before DLPack 1.0 takes no `max_version`.
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+            let stream = is_on_cuda.then(|| [("stream", 1)].into_py_dict(py)).transpose()?;
+            let capsule = object.call_method(intern!(py, "__dlpack__"), (), stream.as_ref())?;
+            ImportRequest::new(capsule.as_borrowed())?.import(None, None)
+        }
+        outcome => outcome,
+    }
+}
+
 /// The view of any object with `__dlpack__`.
 pub fn import(object: &Bound<'_, PyAny>) -> PyResult<Option<Foreign>> {
     if !object.get_type().hasattr(intern!(object.py(), "__dlpack__"))? {
@@ -128,7 +169,7 @@ pub fn import(object: &Bound<'_, PyAny>) -> PyResult<Option<Foreign>> {
     let refuse = |reason: &dyn std::fmt::Display| {
         UnsupportedError::new_err(format!("cannot take the {}: {reason}", type_name(object)))
     };
-    let imported = ImportRequest::new(object.as_borrowed())?.import(None, None)?;
+    let imported = take(object)?;
     let view = imported.validate().map_err(|error| refuse(&error))?;
     let DLDataType { code, bits, lanes } = view.dtype();
     let is_it = |dtype: &DType| code_of(*dtype) == Some(code) && dtype.bits() == usize::from(bits);

@@ -34,24 +34,34 @@ fn with_table<T>(use_table: impl FnOnce(&mut BTreeMap<Key, Exposed>) -> T) -> T 
 /// Keeps a storage alive, and findable by address.
 pub struct Exposure {
     key: Key,
-    /// An empty storage may have another's address, and needs no keeping.
+    /// An empty storage may have another's address, and private memory is not to pass for lent.
     is_listed: bool,
+    /// Where the table may not hold this very storage: adopted device memory can overlap.
+    _kept: Option<Storage>,
 }
 
 impl Exposure {
     pub fn new(storage: &Storage) -> PyResult<Self> {
-        let (key, is_listed) =
-            ((storage.device(), devices::address(storage)?), !storage.is_empty());
+        let key = (storage.device(), devices::address(storage)?);
+        let is_listed = !storage.is_empty() && !is_private_to_the_host(storage);
         if is_listed {
             let new = || Exposed { storage: storage.clone(), count: 0, torch_storage: None };
             with_table(|table| table.entry(key).or_insert_with(new).count += 1);
         }
-        Ok(Self { key, is_listed })
+        let _kept = (!is_listed || !key.0.is_host()).then(|| storage.clone());
+        Ok(Self { key, is_listed, _kept })
     }
 
     pub fn address(&self) -> usize {
         self.key.1
     }
+}
+
+#[allow(unsafe_code, reason = "asks what kind of memory it is")]
+fn is_private_to_the_host(storage: &Storage) -> bool {
+    // SAFETY: no byte is touched.
+    let memory = unsafe { storage.memory() };
+    storage.device().is_host() && memory.is_ok_and(|(memory, _)| memory.shared_memory().is_none())
 }
 
 impl Drop for Exposure {

@@ -6,10 +6,11 @@ use std::ptr::{self, NonNull};
 use pyo3::prelude::*;
 use storage_channel::object::Framework;
 use storage_core::host::PrivateMemory;
-use storage_core::{DType, Device, StorageMut, Tensor};
+use storage_core::{DType, Device, Storage, StorageMut, Stream, Tensor};
 
 use super::exposure;
-use crate::error::{DeviceError, InvalidError, OrRaise, UnsupportedError};
+use crate::devices::{adoption, streams};
+use crate::error::{InvalidError, OrRaise, UnsupportedError};
 use crate::pool;
 use crate::tensor::Dims;
 
@@ -51,6 +52,8 @@ impl Layout {
 pub struct Foreign {
     layout: Layout,
     pub framework: Framework,
+    /// The stream whose work the elements are ready after. `None` on the host.
+    stream: Option<Stream>,
     owner: Box<dyn Send + Sync>,
 }
 
@@ -62,7 +65,13 @@ impl Foreign {
         framework: Framework,
         owner: impl Send + Sync + 'static,
     ) -> Self {
-        Self { layout, framework, owner: Box::new(owner) }
+        let stream = (!layout.device.is_host()).then_some(Stream::DEFAULT);
+        Self { layout, framework, stream, owner: Box::new(owner) }
+    }
+
+    /// For device memory that is not on the default stream.
+    pub(super) fn on_stream(self, stream: Option<Stream>) -> Self {
+        Self { stream, ..self }
     }
 
     pub fn layout(&self) -> &Layout {
@@ -75,29 +84,49 @@ impl Foreign {
         let (storage, offset) = exposure::find(device, address)?;
         let bits = offset * 8;
         let offset = bits.is_multiple_of(dtype.bits()).then(|| bits / dtype.bits())?;
+        if let Some(stream) = self.stream {
+            streams::record(&storage, stream);
+        }
         Tensor::strided(storage, dtype, shape, strides, offset).ok()
     }
 
     /// The view as storage that cannot be lent, so that sending it makes one reported copy.
     pub fn into_private(self) -> PyResult<Tensor> {
+        let is_host = self.layout.device.is_host();
+        self.into_tensor(|storage| if is_host { Ok(storage) } else { adoption::private(storage) })
+    }
+
+    /// The view as device storage that is lent where it is.
+    pub fn into_adopted(self) -> PyResult<Tensor> {
+        if self.layout.device.is_host() {
+            let reason = "private host memory cannot be lent where it is; `tensor` makes a copy";
+            return Err(InvalidError::new_err(reason));
+        }
+        self.into_tensor(Ok)
+    }
+
+    fn into_tensor(self, wrap: impl FnOnce(Storage) -> PyResult<Storage>) -> PyResult<Tensor> {
         let Layout { device, address, dtype, ref shape, ref strides } = self.layout;
         if shape.contains(&0) {
             let storage = pool::default_for(device)?.allocate(0).or_raise()?;
             return Tensor::strided(storage.share_writable(), dtype, shape, strides, 0).or_raise();
         }
-        if !device.is_host() {
-            let reason =
-                format!("memory that another library allocated on {device} cannot be sent");
-            return Err(DeviceError::new_err(reason));
-        }
         let start = NonNull::new(ptr::with_exposed_provenance_mut(address));
         let (Some(start), Some(len)) = (start, self.layout.span_bytes()) else {
             return Err(InvalidError::new_err("the tensor has no memory behind it"));
         };
-        // SAFETY: the owner keeps the span valid, as `new` requires. The storage is shared
-        // writable, so no slice of it is made, and we only ever copy out of it.
-        let memory = unsafe { PrivateMemory::from_raw_parts(start, len, self.owner) };
-        let storage = StorageMut::adopt(memory, device).or_raise()?.share_writable();
+        let storage = wrap(if device.is_host() {
+            // SAFETY: the owner keeps the span valid, as `new` requires. The storage is shared
+            // writable, so no slice of it is made.
+            let memory = unsafe { PrivateMemory::from_raw_parts(start, len, self.owner) };
+            StorageMut::adopt(memory, device).or_raise()?.share_writable()
+        } else {
+            // SAFETY: as above.
+            unsafe { adoption::lendable(device, address, len, self.owner) }?
+        })?;
+        if let Some(stream) = self.stream {
+            storage.record_stream(stream);
+        }
         Tensor::strided(storage, dtype, shape, strides, 0).or_raise()
     }
 }

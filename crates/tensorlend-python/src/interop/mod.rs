@@ -7,7 +7,7 @@
 //! | `torch`, `numpy`, `dlpack` | One library or protocol each |
 
 pub mod dlpack;
-mod exposure;
+pub mod exposure;
 mod foreign;
 pub mod numpy;
 pub mod torch;

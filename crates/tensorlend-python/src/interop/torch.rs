@@ -8,8 +8,8 @@ use storage_core::{DType, Device, Storage, Tensor};
 
 use super::foreign::{Foreign, Layout, in_pairs};
 use super::{Library, dlpack, exposure};
-use crate::devices;
-use crate::error::{InvalidError, UnsupportedError, type_name};
+use crate::devices::{self, binding, streams};
+use crate::error::{InvalidError, OrRaise, UnsupportedError, type_name};
 use crate::pool::{self, Pool};
 use crate::tensor::{self, Dims, Shape};
 
@@ -63,6 +63,12 @@ impl Torch {
             return Ok(None);
         };
         let storage = tensor.storage();
+        if !storage.device().is_host() {
+            let Some(stream) = binding::current_stream(py, storage.device())? else {
+                return Ok(None);
+            };
+            streams::hand_to(py, storage, stream)?;
+        }
         let known = self.known_storage(py, storage)?;
         if known.is_none() && takes_one_capsule(tensor) {
             return self.first_view(py, tensor).map(Some);
@@ -76,7 +82,7 @@ impl Torch {
         let options = PyDict::new(py);
         options.set_item(intern!(py, "dtype"), dtype)?;
         if storage.is_empty() {
-            options.set_item(intern!(py, "device"), storage.device().to_string())?;
+            options.set_item(intern!(py, "device"), binding::torch_name(storage.device()))?;
             return self.empty_strided.bind(py).call((shape, strides), Some(&options)).map(Some);
         }
         let whole = match known {
@@ -104,7 +110,10 @@ impl Torch {
     /// `tensor` must cover its storage.
     fn first_view<'py>(&self, py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>> {
         let view = self.from_dlpack.bind(py).call1((dlpack::capsule(py, tensor)?,))?;
-        self.note(&storage_of(&view)?, tensor.device(), devices::address(tensor.storage())?)?;
+        let (device, address) = (tensor.device(), devices::address(tensor.storage())?);
+        if exposure::find(device, address).is_some() {
+            self.note(&storage_of(&view)?, device, address)?;
+        }
         Ok(view)
     }
 
@@ -183,7 +192,8 @@ pub fn import(tensor: &Bound<'_, PyAny>) -> PyResult<Option<Foreign>> {
         true => Device::CPU,
         false => devices::parse(&tensor.getattr(intern!(py, "device"))?)?,
     };
-    let tensor = resolve(tensor, dtype)?;
+    let stream = (!device.is_host()).then(|| binding::expect_current_stream(py, device));
+    let (stream, tensor) = (stream.transpose()?, resolve(tensor, dtype)?);
     let Shape(shape) = tensor.getattr(intern!(py, "shape"))?.extract()?;
     let Shape(strides) = tensor.call_method0(intern!(py, "stride"))?.extract()?;
     let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
@@ -191,7 +201,7 @@ pub fn import(tensor: &Bound<'_, PyAny>) -> PyResult<Option<Foreign>> {
     if dtype == DType::F4 {
         layout.unpack_pairs()?;
     }
-    Ok(Some(Foreign::new(layout, framework, tensor.unbind())))
+    Ok(Some(Foreign::new(layout, framework, tensor.unbind()).on_stream(stream)))
 }
 
 /// Applies a lazy conjugation or negation, which the bytes do not show.
@@ -214,7 +224,11 @@ pub fn check_is_leaf(tensor: &Bound<'_, PyAny>) -> PyResult<()> {
 }
 
 fn view_or_raise<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyAny>> {
-    torch(py)?.view(py, tensor)?.ok_or_else(|| {
+    let torch = torch(py)?;
+    if !tensor.device().is_host() {
+        binding::expect_current_stream(py, tensor.device())?;
+    }
+    torch.view(py, tensor)?.ok_or_else(|| {
         UnsupportedError::new_err(format!("this release of torch cannot view {tensor:?}"))
     })
 }
@@ -241,6 +255,28 @@ pub fn empty_torch<'py>(
     }
     let pool = pool::choose(device, pool, Device::CPU)?;
     view_or_raise(py, &tensor::allocate(py, &pool, dtype, &shape)?)
+}
+
+/// A copy of a torch tensor of bytes in memory that can be lent. On a device it is made by torch,
+/// which need not go through the host.
+#[pyfunction]
+#[pyo3(signature = (source, pool=None))]
+pub fn lent_copy<'py>(
+    source: &Bound<'py, PyAny>,
+    pool: Option<&Pool>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let py = source.py();
+    let device = source.getattr(intern!(py, "device"))?;
+    if devices::parse(&device)?.is_host() {
+        return to_torch(py, &tensor::copy_of(source, Some(&device), false, pool)?);
+    }
+    let pool = pool::choose(Some(&device), pool, Device::CPU)?;
+    let lent = tensor::allocate(py, &pool, DType::U8, &[source.len()?])?;
+    let copy = view_or_raise(py, &lent)?.call_method1(intern!(py, "copy_"), (source,))?;
+    // The caller frees the source, which torch may then reuse on another stream.
+    py.detach(|| lent.storage().synchronize()).or_raise()?;
+    crate::stats::count_copy(lent.nbytes());
+    Ok(copy)
 }
 
 /// Makes `storage`, which has been moved onto lent memory, torch's object for that memory.

@@ -12,7 +12,7 @@ from ... import _native, _passing
 from ..._errors import UnsupportedError
 from ..._native import Message, Tensor
 from ..._passing import Cargo, Reduced, Ticket, cargo
-from .. import _sharing
+from .. import _devices, _sharing
 
 
 def pack(obj: object) -> Message:
@@ -95,7 +95,7 @@ def _rebuild_tensor(position: int, is_parameter: bool, requires_grad: bool) -> A
 
 
 def _reduce_storage(storage: torch.UntypedStorage) -> Any:
-    if storage.device.type != "cpu" or storage.nbytes() == 0:
+    if not _devices.can_lend(storage.device) or storage.nbytes() == 0:
         return reductions.reduce_storage(storage)
     if _sharing.is_in_torchs_shared_memory(storage):
         return _reduce_torchs_shared_storage(storage)

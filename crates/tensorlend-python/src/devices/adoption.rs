@@ -1,0 +1,74 @@
+//! Device memory that another library allocated.
+#![allow(unsafe_code, reason = "passes on other libraries' word for their addresses")]
+
+use pyo3::prelude::*;
+use storage_core::backend::Memory;
+use storage_core::{Device, Error, Result, Storage, StorageMut};
+
+use crate::error::{DeviceError, OrRaise};
+use crate::interop::{self, Source};
+use crate::tensor::Tensor;
+
+/// A storage of the `len` bytes at `address`, which is lent where a route can export it.
+///
+/// # Safety
+///
+/// `owner` must keep the range valid on `device`.
+pub unsafe fn lendable(
+    device: Device,
+    address: usize,
+    len: usize,
+    owner: Box<dyn Send + Sync>,
+) -> PyResult<Storage> {
+    // SAFETY: the caller's promise. The storage is shared writable, so anyone may write it.
+    let adopted = unsafe { tensorlend::privateuse::adopt(device, address as u64, len, owner) };
+    match adopted {
+        Err(error @ Error::Unavailable { .. }) => Err(DeviceError::new_err(format!(
+            "cannot reach another library's memory ({error}); allocate it with tensorlend, or \
+             move it with tensorlend.torch.share"
+        ))),
+        adopted => adopted.map(StorageMut::share_writable).or_raise(),
+    }
+}
+
+/// The same bytes as a storage that no route takes, so that a send copies them on every machine.
+pub fn private(adopted: Storage) -> PyResult<Storage> {
+    let device = adopted.device();
+    StorageMut::adopt(Private(adopted), device).map(StorageMut::share_writable).or_raise()
+}
+
+struct Private(Storage);
+
+// SAFETY: a storage's length never changes, and there is no host pointer.
+unsafe impl Memory for Private {
+    fn size(&self) -> usize {
+        self.0.len()
+    }
+
+    fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        self.0.read(offset, into)
+    }
+
+    fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
+        self.0.write(offset, from)
+    }
+
+    fn device_address(&self) -> Option<u64> {
+        self.0.device_address().ok()?
+    }
+
+    fn is_exportable(&self) -> bool {
+        false
+    }
+}
+
+/// A `Tensor` over another library's device memory, which is then lent where it is if a route can
+/// export it. `source` is kept alive until the last holder in any process has let go.
+#[pyfunction]
+pub fn adopt(source: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+    match interop::expect_tensor(source)? {
+        Source::Ours(tensor) => Ok(tensor),
+        Source::Foreign(foreign) => foreign.lent().map_or_else(|| foreign.into_adopted(), Ok),
+    }
+    .map(Tensor::from)
+}
