@@ -33,6 +33,13 @@ pub enum Error {
     #[error("the sender exited before its device work on the message had finished")]
     Unfinished,
 
+    /// A queue's message was destroyed on arrival. The queue goes on.
+    #[error(
+        "a message was lost: another thread took the last free descriptors as it arrived; \
+         raise `ulimit -n`"
+    )]
+    Lost,
+
     /// Another process used this end first.
     #[error("this end of the connection belongs to another process, which used it first")]
     NotOwner,
@@ -57,16 +64,21 @@ pub enum Error {
 impl Error {
     /// Whether this process lacks something that it may have later, so that nothing is given up.
     pub(crate) fn is_local_limit(&self) -> bool {
-        use storage_core::Error::{Backend, Budget, DescriptorLimit, LeaseLimit, Os};
+        use storage_core::Error::{Budget, DescriptorLimit, LeaseLimit, Os};
         match self {
             Self::Storage(Os { cause, .. }) => {
                 cause.kind() == io::ErrorKind::OutOfMemory
                     || cause.kind() == io::ErrorKind::WouldBlock
             }
-            Self::Storage(Backend { .. } | Budget { .. }) => true,
+            Self::Storage(Budget { requested, budget, .. }) => requested <= budget,
             Self::Storage(DescriptorLimit { .. } | LeaseLimit { .. }) => true,
             _ => false,
         }
+    }
+
+    /// Whether a driver refused, which may be for want of memory or for good.
+    pub(crate) fn is_from_driver(&self) -> bool {
+        matches!(self, Self::Storage(storage_core::Error::Backend { .. }))
     }
 
     pub(crate) fn os(call: &'static str, cause: impl Into<io::Error>) -> Self {

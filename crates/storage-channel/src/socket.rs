@@ -67,8 +67,12 @@ pub(crate) fn receive(
     let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = flags | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-    let received =
-        past_reset(|| net::recvmsg(socket, &mut [IoSliceMut::new(into)], &mut control, flags));
+    let mut call = || net::recvmsg(socket, &mut [IoSliceMut::new(into)], &mut control, flags);
+    let received = match past_reset(&mut call) {
+        // The kernel tests "empty" and "shut down" apart, and a last packet may come in between.
+        Ok(received) if received.bytes == 0 => call(),
+        received => received,
+    };
     let received = match received {
         Err(Errno::AGAIN) => return Ok(None),
         other => other.map_err(|cause| Error::os("recvmsg", cause))?,

@@ -3,16 +3,17 @@
 use std::mem;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use smallvec::SmallVec;
 use triomphe::UniqueArc;
 
-use crate::backend::{Backend, Fence, backend};
+use crate::backend::backend;
 use crate::lease::Lease;
 use crate::pool::{Heap, Span};
-use crate::process::{Backoff, Generation, lock, schedule};
+use crate::process::{Backoff, Generation, lock, schedule, schedule_blocking};
 use crate::segment::Backing;
-use crate::{Device, Error, Result, Stream};
+use crate::{Error, Result, Stream};
 
 /// What keeps a block's bytes, and who is told when it is dropped.
 pub(crate) enum Home {
@@ -156,21 +157,31 @@ impl Block {
         let device = self.backing().device;
         let streams = mem::take(&mut *lock(&self.streams));
         let Ok(backend) = backend(device.backend()) else { return self.home.release() };
-        let mut pending: Vec<_> =
-            streams.into_iter().map(|stream| Work::mark(backend, device, stream)).collect();
-        pending.retain(|work| !matches!(work, Work::Fenced(fence) if fence.is_done()));
-        if pending.is_empty() {
+        let (mut fences, mut unfenced) = (Vec::new(), Vec::new());
+        for stream in streams {
+            match backend.record(device, stream) {
+                Ok(Some(fence)) => fences.extend((!fence.is_done()).then_some(fence)),
+                _ => unfenced.push(stream),
+            }
+        }
+        if fences.is_empty() && unfenced.is_empty() {
             return self.home.release();
         }
         let (home, mut pauses) = (self.home.duplicate(), Backoff::default());
-        // On an error the task stays queued, and the block held: late, but never early.
-        let _ = schedule(pauses.step(), move || {
-            pending.retain(|work| !work.is_done(backend, device));
-            if pending.is_empty() {
+        let must_block = !unfenced.is_empty();
+        let task = move || {
+            for stream in unfenced.drain(..) {
+                // A stream that cannot be waited for has no work left that can run.
+                let _ = backend.synchronize(device, stream);
+            }
+            fences.retain(|fence| !fence.is_done());
+            if fences.is_empty() {
                 home.release();
             }
-            (!pending.is_empty()).then(|| pauses.step())
-        });
+            (!fences.is_empty()).then(|| pauses.step())
+        };
+        // On an error the task stays queued, and the block held: late, but never early.
+        let _ = if must_block { schedule_blocking(task) } else { schedule(Duration::ZERO, task) };
     }
 }
 
@@ -178,29 +189,5 @@ impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
         if self.has_streams() { self.release_after_streams() } else { self.home.release() }
-    }
-}
-
-/// A stream's work up to the drop of a block.
-enum Work {
-    Fenced(Box<dyn Fence>),
-    /// The back end has no fences, so the only way to know is to wait.
-    Unfenced(Stream),
-}
-
-impl Work {
-    fn mark(backend: &dyn Backend, device: Device, stream: Stream) -> Self {
-        backend.record(device, stream).ok().flatten().map_or(Self::Unfenced(stream), Self::Fenced)
-    }
-
-    fn is_done(&self, backend: &dyn Backend, device: Device) -> bool {
-        match self {
-            Self::Fenced(fence) => fence.is_done(),
-            Self::Unfenced(stream) => {
-                // A stream that cannot be waited for has no work left that can run.
-                let _ = backend.synchronize(device, *stream);
-                true
-            }
-        }
     }
 }

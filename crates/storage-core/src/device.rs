@@ -86,7 +86,9 @@ impl Stream {
     /// # Safety
     ///
     /// Back ends hand `raw` to their driver. It must name a stream of the device on which it is
-    /// used, and stay valid until every storage that it was recorded on has been dropped.
+    /// used, and stay valid until every storage that it was recorded on has been dropped. A back end
+    /// without [fences](crate::backend::Fence) waits on it after that, in the background, so there
+    /// it must never be destroyed.
     #[allow(unsafe_code, reason = "states a contract; the body is safe")]
     pub const unsafe fn from_raw(raw: u64) -> Self {
         Self(raw)

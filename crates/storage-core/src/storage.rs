@@ -9,6 +9,7 @@ use std::{fmt, slice};
 
 use crate::backend::Memory;
 use crate::block::{Block, BlockRef, Home};
+use crate::lease::Lease;
 use crate::ledger::Scanner;
 use crate::pool::Heap;
 use crate::process::Backoff;
@@ -263,11 +264,7 @@ impl Storage {
     /// Returns false if `timeout` passes first. Only the process that allocated it can ask, and
     /// a copy that has come back to that process counts as a holder.
     pub fn wait_until_returned(&self, timeout: Duration) -> Result<bool> {
-        let block = self.block()?;
-        let Some((lease, slot)) = block.hold() else { return Ok(true) };
-        if !lease.segment.is_own() {
-            return Err(Error::invalid("storage", "another process allocated it"));
-        }
+        let Some((lease, slot)) = self.owners_hold()? else { return Ok(true) };
         let deadline = Instant::now().checked_add(timeout);
         let (mut scanner, mut pauses) = (Scanner::default(), Backoff::default());
         while scanner.is_held_by_the_living(lease.ledger(), slot, lease.column()) {
@@ -277,6 +274,24 @@ impl Storage {
             scanner.forget_liveness();
         }
         Ok(true)
+    }
+
+    /// How many connections, unopened handles and other processes hold the storage just now. Only
+    /// the process that allocated it can ask.
+    pub fn holders(&self) -> Result<usize> {
+        let count = |(lease, slot): (&Lease, u32)| {
+            Scanner::default().count_holders(lease.ledger(), slot, lease.column())
+        };
+        Ok(self.owners_hold()?.map_or(0, count))
+    }
+
+    fn owners_hold(&self) -> Result<Option<(&Lease, u32)>> {
+        match self.block()?.hold() {
+            Some((lease, _)) if !lease.segment.is_own() => {
+                Err(Error::invalid("storage", "another process allocated it"))
+            }
+            hold => Ok(hold.map(|(lease, slot)| (&**lease, slot))),
+        }
     }
 }
 

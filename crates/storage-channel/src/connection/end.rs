@@ -29,9 +29,19 @@ use crate::{Error, Options, Result, socket};
 /// Why an end has stopped working for good.
 #[derive(Debug)]
 pub(super) enum Fault {
-    Version { ours: u32, theirs: u32 },
-    Refused { user: u32 },
-    Malformed { what: &'static str, reason: String },
+    Version {
+        ours: u32,
+        theirs: u32,
+    },
+    Refused {
+        user: u32,
+    },
+    Malformed {
+        what: &'static str,
+        reason: String,
+    },
+    /// What the peer sent cannot be opened here.
+    Unusable(String),
 }
 
 /// A local socket pair that makes the inbound ring pollable.
@@ -67,6 +77,8 @@ pub(crate) struct End {
     peer_gone: AtomicBool,
     fault: OnceLock<Fault>,
     pub receiver_closed: AtomicBool,
+    /// Nothing announces when such a message is ready, so waiters have to poll.
+    pub has_early_message: AtomicBool,
     /// Asks for upkeep on the timer thread. Grants call it when their segment is done with.
     pub request_upkeep: Arc<dyn Fn() + Send + Sync>,
     watch: OnceLock<(&'static Watcher, u64)>,
@@ -102,6 +114,7 @@ impl End {
             peer_gone: AtomicBool::new(false),
             fault: OnceLock::new(),
             receiver_closed: AtomicBool::new(false),
+            has_early_message: AtomicBool::new(false),
             request_upkeep: Arc::new({
                 let (this, is_due) = (this.clone(), Arc::new(AtomicBool::new(false)));
                 move || tend_later(this.clone(), &is_due)
@@ -153,6 +166,9 @@ impl End {
         use storage_core::Error::{Malformed, Version};
         match self.fault.get() {
             None => Error::Closed,
+            Some(Fault::Unusable(reason)) => {
+                storage_core::Error::unavailable("the peer's storage", reason).into()
+            }
             Some(&Fault::Version { ours, theirs }) => Version { ours, theirs }.into(),
             Some(&Fault::Refused { user }) => Error::Refused { user, by: "listener" },
             Some(Fault::Malformed { what, reason }) => {
@@ -169,7 +185,7 @@ impl End {
             Error::Storage(Version { ours, theirs }) => Fault::Version { ours, theirs },
             Error::Refused { user, .. } => Fault::Refused { user },
             Error::Storage(Malformed { what, reason }) => Fault::Malformed { what, reason },
-            other => Fault::Malformed { what: "segment", reason: other.to_string() },
+            other => Fault::Unusable(other.to_string()),
         });
         self.mark_peer_gone();
         if let Ok(socket) = self.socket.get() {
@@ -245,7 +261,7 @@ impl End {
         let inbound = try_lock(&self.inbound).map(|mut inbound| inbound.tend(self));
         let outbound = try_lock(&self.outbound).map(|mut outbound| outbound.tend(self));
         self.wake_local();
-        self.flush().is_ok() && inbound.is_some() && outbound.is_some()
+        self.flush().is_ok() && inbound == Some(true) && outbound.is_some()
     }
 }
 

@@ -3,12 +3,13 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::{Duration, Instant};
 
 use storage_core::process::delay_fork;
 use storage_core::transport::{Intake, Reader};
 use storage_core::{Device, Error as CoreError, Handle, Stream};
 
-use super::devices::signals::PeerEvents;
+use super::devices::signals::{PeerEvents, Signal};
 use super::devices::staging::Chunk;
 use super::devices::worker::{Job, Worker};
 use super::end::{End, ring, wake_threads};
@@ -23,8 +24,12 @@ pub(super) struct Inbound {
     read: Progress,
     sources: Sources,
     events: PeerEvents,
+    /// A message that has arrived ahead of its sender's device work.
+    early: Option<(Message, Vec<Signal>)>,
     /// Of the kinds that records depend on.
     packets_seen: u64,
+    /// Since when a driver has been refusing the packet at the head of the socket.
+    refused_since: Option<Instant>,
     /// Segments to forget, each after so many records.
     forgets: Vec<(u64, u32)>,
     record: Vec<u8>,
@@ -49,6 +54,11 @@ impl Inbound {
             self.pump(end)?;
         }
         let has_arrived = match end.in_ring.get() {
+            _ if self.early.is_some() => {
+                let signals;
+                (*message, signals) = self.early.take().unwrap_or_default();
+                self.order(end, message, signals, streams)?
+            }
             Some(ring) => self.take_record(end, ring, streams, message)?,
             None => false,
         };
@@ -58,7 +68,11 @@ impl Inbound {
         if end.bell.get().is_some() {
             self.update_bell(end);
         }
-        if is_over && !has_arrived { Err(end.last_error()) } else { Ok(has_arrived) }
+        if is_over && !has_arrived && self.early.is_none() {
+            Err(end.last_error())
+        } else {
+            Ok(has_arrived)
+        }
     }
 
     #[inline]
@@ -93,9 +107,26 @@ impl Inbound {
         end.read_position.store(self.read.cells, Relaxed);
         wake_threads(ring.writer_bed());
         if !signals.is_empty() || !streams.is_empty() {
-            self.events.order(end, message, &signals, streams)?;
+            return self.order(end, message, signals, streams);
         }
         Ok(true)
+    }
+
+    /// Takes the message back if the caller's streams cannot be put after the sender's work yet.
+    #[cold]
+    fn order(
+        &mut self,
+        end: &End,
+        message: &mut Message,
+        signals: Vec<Signal>,
+        streams: &[(Device, Stream)],
+    ) -> Result<bool> {
+        let is_ordered = self.events.order(end, message, &signals, streams);
+        if let Ok(false) = is_ordered {
+            self.early = Some((std::mem::take(message), signals));
+        }
+        end.has_early_message.store(self.early.is_some(), Relaxed);
+        is_ordered
     }
 
     /// A packet beyond those that are needed must not hold a message up.
@@ -110,7 +141,11 @@ impl Inbound {
     pub fn pump(&mut self, end: &Arc<End>) -> Result<()> {
         let socket = end.socket.get()?;
         let mut bytes = [0; packet::MAX_LEN];
-        while !end.has_fault() {
+        // Far more than a socket holds, so only a peer that floods it is cut short.
+        for _ in 0..4096 {
+            if end.has_fault() {
+                return Err(end.last_error());
+            }
             let _delay = delay_fork();
             let handled = match socket::peek(socket, &mut bytes) {
                 Ok(Some((len, descriptors))) => self.handle(end, &bytes[..len], descriptors),
@@ -122,10 +157,22 @@ impl Inbound {
                 }
                 Err(error) => Err(error),
             };
-            handled.map_err(|error| give_up_unless_local(end, error))?;
+            match handled {
+                Ok(()) => self.refused_since = None,
+                Err(error) if error.is_from_driver() && self.has_patience_with_driver() => {
+                    return Err(error);
+                }
+                Err(error) => return Err(give_up_unless_local(end, error)),
+            }
             socket::discard(socket);
         }
-        Err(end.last_error())
+        (end.request_upkeep)();
+        Ok(())
+    }
+
+    /// A driver that refuses an import may be short of memory for a moment, or refuse for good.
+    fn has_patience_with_driver(&mut self) -> bool {
+        self.refused_since.get_or_insert_with(Instant::now).elapsed() < Duration::from_secs(5)
     }
 
     fn handle(&mut self, end: &Arc<End>, bytes: &[u8], descriptors: Vec<OwnedFd>) -> Result<()> {
@@ -192,7 +239,7 @@ impl Inbound {
 
     /// Whether `try_recv` would return at once, with a message or an error.
     pub fn is_ready(&self, end: &End) -> bool {
-        end.is_input_over() || self.has_record(end)
+        end.is_input_over() || self.has_record(end) || self.early.is_some()
     }
 
     /// Lets go of the segments that no record can name any more.
@@ -205,6 +252,9 @@ impl Inbound {
             self.sources.intakes.remove(&segment);
         }
         let is_unwanted = end.has_fault() || end.receiver_closed.load(Acquire);
+        if is_unwanted {
+            self.early = None;
+        }
         if is_unwanted || (end.is_input_over() && !self.has_record(end)) {
             self.sources = Sources::default();
             self.events = PeerEvents::default();
@@ -234,10 +284,11 @@ impl Inbound {
         }
     }
 
-    /// The upkeep of an end that nobody may be calling.
-    pub fn tend(&mut self, end: &Arc<End>) {
+    /// The upkeep of an end that nobody may be calling. False if a packet has to wait.
+    pub fn tend(&mut self, end: &Arc<End>) -> bool {
         // An error is either final and recorded, or comes again at the next `recv`.
-        let is_stuck = self.pump(end).is_err() && end.in_ring.get().is_none();
+        let must_retry = self.pump(end).is_err() && !end.has_fault();
+        let is_stuck = must_retry && end.in_ring.get().is_none();
         self.drop_unneeded(end);
         if let Some(ring) = end.in_ring.get().filter(|_| end.receiver_closed.load(Acquire)) {
             ring.get().writer_bed().close();
@@ -247,6 +298,7 @@ impl Inbound {
         if let Some(bell) = end.bell.get().filter(|_| is_stuck || self.is_ready(end)) {
             ring(&bell.rung);
         }
+        !must_retry
     }
 }
 

@@ -200,7 +200,12 @@ impl Connection {
         if let Some(unused) = &self.unused {
             unused.close();
         }
-        if let Some((sender, receiver)) = self.halves.get() {
+        // Unlike `get`, this waits for a first use that another thread is in the middle of.
+        let halves = {
+            let _delay = delay_fork();
+            self.halves.get_or_try_init(|| Err(()))
+        };
+        if let Ok((sender, receiver)) = halves {
             sender.close();
             receiver.close();
         }

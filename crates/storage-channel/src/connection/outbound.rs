@@ -230,7 +230,8 @@ impl Outbound {
             let on_stale = Arc::downgrade(&end.request_upkeep);
             Grant::open(storage, route, Some(importer), on_stale, (&mut ticket, &mut descriptors))
         })?;
-        let number = self.send_numbered(end, &Packet::Segment { ticket: &ticket }, &descriptors)?;
+        let sent = self.send_numbered(end, &Packet::Segment { ticket: &ticket }, &descriptors);
+        let number = sent.inspect_err(|_| grant.withdraw(storage))?;
         if grant.is_stale() {
             (end.request_upkeep)();
         }

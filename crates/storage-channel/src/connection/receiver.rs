@@ -40,8 +40,8 @@ impl Receiver {
     }
 
     /// Like [`Receiver::recv_timeout`], for tensors that will be used on `streams`, one per device.
-    /// Their work comes after the sender's, and reuse comes after theirs. Other devices use their
-    /// default stream.
+    /// Their work comes after the sender's, and reuse comes after theirs. After any other receive,
+    /// use the default stream or wait for it, and note your stream with `record_stream`.
     #[inline]
     pub fn recv_on(&self, streams: &[(Device, Stream)], timeout: Duration) -> Result<Message> {
         let mut message = Message::default();
@@ -68,6 +68,10 @@ impl Receiver {
             self.end.last_lent.fetch_to_read();
             if self.try_fill(message, streams)? {
                 return Ok(());
+            }
+            if self.end.has_early_message.load(Relaxed) {
+                patience.left().ok_or(Error::Timeout)?;
+                patience.pause(Duration::from_micros(200))?;
             }
         }
         Err(Error::Timeout)
@@ -143,7 +147,10 @@ impl Receiver {
         let Some(ring) = end.in_ring.get().map(|ring| ring.get()) else { return Ok(true) };
         let is_ready =
             || ring.record_len(end.read_position.load(Relaxed)).is_some() || end.is_input_over();
-        if is_ready() || patience.left().is_some_and(|left| self.spinner.spin(left, is_ready)) {
+        if is_ready()
+            || end.has_early_message.load(Relaxed)
+            || patience.left().is_some_and(|left| self.spinner.spin(left, is_ready))
+        {
             return Ok(true);
         }
         while patience.left().is_some() {

@@ -9,7 +9,7 @@ use storage_core::{Device, Error as CoreError, Tensor};
 use super::devices::staging::Transfer;
 use super::end::End;
 use crate::wait::Patience;
-use crate::{Copied, Message, Receipt, Result};
+use crate::{Copied, Error, Message, Receipt, Result};
 
 pub(super) enum Substitute {
     /// A copy in host memory, lent like any other.
@@ -55,6 +55,11 @@ impl Substitutes {
                 host if host == Device::CPU.backend() => {
                     let pool = lock(&end.outbound).pool(end).clone();
                     Substitute::Host(tensor.copy_to(&pool)?)
+                }
+                _ if tensor.nbytes() > agreement.staging_limit => {
+                    let (size, limit) = (tensor.nbytes(), agreement.staging_limit);
+                    let what = "bytes in one tensor for the pool on the peer's device";
+                    return Err(Error::TooLarge { what, size, limit });
                 }
                 target => Substitute::Staged(end.stager.send(end, tensor, target, patience)?),
             };

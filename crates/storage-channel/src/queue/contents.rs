@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use storage_core::backend::Route;
 use storage_core::process::lock;
 use storage_core::transport::{Reader, SegmentId, Writer};
-use storage_core::{Device, Error as CoreError, Handle, ImportCache, Pool, Tensor, Uuid};
+use storage_core::{Device, Error as CoreError, Handle, ImportCache, Pool, Storage, Tensor, Uuid};
 
 use super::bundle::{Bundle, Unbundler};
 use super::trials::{Summons, Trials, Verdicts};
@@ -134,6 +134,8 @@ pub(super) struct Contents {
     /// Against routes, by name.
     objections: BTreeMap<String, String>,
     editions: Vec<(Handle, Vec<u8>)>,
+    /// A handle opens only once.
+    storages: Option<Vec<Storage>>,
     /// With the positions of the tensors that have yet to go to their devices.
     opened: Option<(Message, Vec<(usize, Device)>)>,
 }
@@ -154,6 +156,7 @@ impl Contents {
             summonses,
             objections: BTreeMap::new(),
             editions,
+            storages: None,
             opened: None,
         })
     }
@@ -183,7 +186,8 @@ impl Contents {
             self.objections.clear();
         }
         let (handle, head) = &self.editions[0];
-        let storages = imports.open(handle);
+        let storages = self.storages.take().map_or_else(|| imports.open(handle), Ok);
+        self.storages = storages.as_ref().ok().cloned();
         let relies_on = |route: &str| {
             storages.as_ref().map_or(true, |all| all.iter().any(|it| it.route() == Some(route)))
         };

@@ -89,7 +89,7 @@ impl QueueSender {
         message.check_size()?;
         let (bundle, receipt) =
             self.packer.get_or_init(|| Packer::new(&self.options)).pack(message)?;
-        let mut parcel = Parcel::wrap(bundle, &message.payload)?;
+        let parcel = Parcel::wrap(bundle, &message.payload)?;
         let mut patience = Patience::new(timeout, self.options.interruptible);
         let mut pauses = Backoff::default();
         loop {
@@ -137,7 +137,7 @@ impl QueueReceiver {
     }
 
     /// The next message, if there is one. After an error about a limit of this process, the next
-    /// call tries the same message again.
+    /// call tries the same message again. One that a driver refuses three times is given up.
     pub fn try_recv(&self) -> Result<Option<Message>> {
         let left_over = self.unopened.get().and_then(|parcels| lock(parcels).pop_front());
         let receive = || Parcel::receive(self.socket.as_fd()).transpose();
@@ -145,7 +145,7 @@ impl QueueReceiver {
             return Ok(None);
         };
         let message = parcel.unpack(&self.imports);
-        if message.as_ref().is_err_and(Error::is_local_limit) {
+        if message.as_ref().is_err_and(|error| parcel.deserves_another_try(error)) {
             lock(self.unopened.get_or_init(Mutex::default)).push_front(parcel);
         }
         message.map(Some)

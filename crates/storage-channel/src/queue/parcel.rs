@@ -7,9 +7,11 @@ use std::fs::File;
 use std::mem;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
+use std::sync::Mutex;
 
 use rustix::net::RecvFlags;
 use storage_core::host::memfd;
+use storage_core::process::{PerProcess, lock};
 use storage_core::transport::{Reader, WIRE_VERSION, Writer};
 use storage_core::{Error as CoreError, ImportCache};
 
@@ -26,12 +28,11 @@ const MAX_DIRECT_DESCRIPTORS: usize = 8;
 pub(super) struct Parcel {
     packet: Vec<u8>,
     descriptors: Vec<OwnedFd>,
-    /// Descriptors that have yet to go into the annex, or have come out of it.
+    /// Descriptors that go into the annex, or have come out of it.
     annexed: Vec<OwnedFd>,
-    /// At the sender, the annex's other end.
-    annex_inlet: Option<OwnedFd>,
     /// At the receiver, once the packet has been read.
     contents: Option<Contents>,
+    refusals: u8,
 }
 
 impl Parcel {
@@ -55,38 +56,54 @@ impl Parcel {
             parcel.packet.extend_from_slice(head);
             parcel.packet.extend_from_slice(payload);
         }
-        if has_annex {
-            let (inlet, annex) = socket::pair()?;
-            parcel.descriptors.push(annex);
-            (parcel.annexed, parcel.annex_inlet) = (descriptors, Some(inlet));
-        } else {
-            parcel.descriptors.extend(descriptors);
+        match has_annex {
+            true => parcel.annexed = descriptors,
+            false => parcel.descriptors.extend(descriptors),
         }
         Ok(parcel)
     }
 
-    /// After `Full` it can be called again.
-    pub fn send(&mut self, queue: BorrowedFd<'_>) -> Result<()> {
-        while let Some(inlet) = self.annex_inlet.as_ref().filter(|_| !self.annexed.is_empty()) {
-            let count = self.annexed.len().min(socket::MAX_DESCRIPTORS);
-            socket::send(inlet.as_fd(), &[0], &self.annexed[..count])?;
-            self.annexed.drain(..count);
+    /// After `Full` it can be called again. It then has nothing in flight, which would count against
+    /// the limit that every other producer is waiting on too.
+    pub fn send(&self, queue: BorrowedFd<'_>) -> Result<()> {
+        if self.annexed.is_empty() {
+            return socket::send(queue, &self.packet, &self.descriptors);
         }
-        socket::send(queue, &self.packet, &self.descriptors)
+        let (inlet, annex) = socket::pair()?;
+        for batch in self.annexed.chunks(socket::MAX_DESCRIPTORS) {
+            socket::send(inlet.as_fd(), &[0], batch)?;
+        }
+        let descriptors: Vec<_> = self.descriptors.iter().chain([&annex]).collect();
+        socket::send(queue, &self.packet, &descriptors)
     }
 
     pub fn receive(queue: BorrowedFd<'_>) -> Result<Option<Self>> {
+        /// Keeps this process's consumers from taking each other's room.
+        static RESERVING: PerProcess<Mutex<()>> = PerProcess::new();
+        let _turn = lock(RESERVING.get_or_init(Mutex::default));
         // A peek would not do: another consumer may take the packet that we peeked at.
         let spares = (0..MAX_DIRECT_DESCRIPTORS).map(|_| queue.try_clone_to_owned());
         let spares: Result<Vec<_>, _> = spares.collect();
         let mut bytes = [0; MAX_PACKET];
         drop(spares.map_err(|cause| Error::os("receiving descriptors", cause))?);
-        let arrival = socket::receive(queue, &mut bytes, RecvFlags::empty())?;
+        let arrival =
+            socket::receive(queue, &mut bytes, RecvFlags::empty()).map_err(
+                |error| match error {
+                    Error::Storage(CoreError::DescriptorLimit { .. }) => Error::Lost,
+                    other => other,
+                },
+            )?;
         Ok(arrival.map(|(len, descriptors)| Self {
             packet: bytes[..len].to_vec(),
             descriptors,
             ..Self::default()
         }))
+    }
+
+    /// A message that can never be opened must not stand in the way of the others.
+    pub fn deserves_another_try(&mut self, error: &Error) -> bool {
+        self.refusals += u8::from(error.is_from_driver());
+        error.is_local_limit() || (error.is_from_driver() && self.refusals < 3)
     }
 
     /// After an error about a local limit it can be called again.

@@ -4,6 +4,8 @@
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{self, FallocateFlags, SealFlags};
 use rustix::mm::MapFlags;
@@ -16,10 +18,14 @@ use crate::{Error, Result};
 const DMA_BUF_MAGIC: fs::FsWord = 0x444d_4142;
 
 /// A mapped memfd or DMA-BUF: host memory that can be lent without a copy.
+///
+/// Whoever has another descriptor of it counts as a peer, and is trusted not to write the bytes
+/// while they are frozen or unshared storage.
 pub struct SharedMemory {
     mapping: Mapping,
     fd: Option<OwnedFd>,
     owner: Option<Box<dyn Send + Sync>>,
+    is_write_sealed: AtomicBool,
 }
 
 impl SharedMemory {
@@ -36,11 +42,17 @@ impl SharedMemory {
     /// Refuses every later write, except through the shared mappings that exist already.
     pub(crate) fn seal(&self) -> Result<()> {
         let fd = self.fd.as_ref().ok_or_else(Error::shed)?;
-        if fs::fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SealFlags::FUTURE_WRITE)) {
+        if self.is_write_sealed() {
             return Ok(());
         }
         fs::fcntl_add_seals(fd, SealFlags::FUTURE_WRITE | SealFlags::SEAL)
-            .map_err(|cause| Error::os("sealing against writes", cause))
+            .map_err(|cause| Error::os("sealing against writes", cause))?;
+        self.is_write_sealed.store(true, Relaxed);
+        Ok(())
+    }
+
+    pub(crate) fn is_write_sealed(&self) -> bool {
+        self.is_write_sealed.load(Relaxed)
     }
 
     /// Another mapping of the same pages, which gets its own copy of each one that it writes.
@@ -52,7 +64,7 @@ impl SharedMemory {
     fn create_with(len: usize, seals: SealFlags) -> Result<Self> {
         let fd = memfd::create_with("tensorlend", len as u64, seals)?;
         let mapping = Mapping::new(fd.as_fd(), len, MapFlags::SHARED)?;
-        Ok(Self { mapping, fd: Some(fd), owner: None })
+        Ok(Self { mapping, fd: Some(fd), owner: None, is_write_sealed: false.into() })
     }
 
     /// Maps the first `len` bytes of a DMA-BUF, or of a memfd sealed against shrinking. A
@@ -68,7 +80,7 @@ impl SharedMemory {
         let sharing =
             if write_sealed { MapFlags::PRIVATE | MapFlags::NORESERVE } else { MapFlags::SHARED };
         let mapping = Mapping::new(fd.as_fd(), len, sharing)?;
-        Ok(Self { mapping, fd: Some(fd), owner: None })
+        Ok(Self { mapping, fd: Some(fd), owner: None, is_write_sealed: write_sealed.into() })
     }
 
     /// Attaches the value whose drop gives the memory back, such as a camera's buffer. Once

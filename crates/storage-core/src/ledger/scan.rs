@@ -40,6 +40,19 @@ impl Scanner {
         }
     }
 
+    /// How many living columns, other than `but`, hold `slot`.
+    pub fn count_holders(&mut self, ledger: &Ledger, slot: u32, but: Option<u32>) -> usize {
+        let mut cells = Slot { ledger, maps: &mut self.maps, slot };
+        let holds = |&column: &u32| {
+            let phase = cells.state(column).phase();
+            let counts = phase != Phase::Free && Some(column) != but;
+            counts
+                && cells.cell(column).is_none_or(|cell| cell.is_held(phase))
+                && ledger.is_leased(column)
+        };
+        (0..ledger.column_count()).filter(holds).count()
+    }
+
     fn reap(&mut self, ledger: &Ledger, column: u32) {
         // Read before asking: if the column is claimed in between, `advance` fails.
         let tenure = ledger.state(column).get();

@@ -9,6 +9,7 @@ pub use local::{LocalFd, PerProcess};
 pub use timer::{Backoff, schedule};
 
 pub(crate) use fork::wait_out_fork;
+pub(crate) use timer::schedule_blocking;
 
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 

@@ -42,19 +42,30 @@ pub fn schedule(
     task: impl FnMut() -> Option<Duration> + Send + 'static,
 ) -> Result<()> {
     static TIMER: PerProcess<Timer> = PerProcess::new();
-    let timer = TIMER.get_or_init(Timer::default);
-    let mut agenda = lock(&timer.agenda);
-    agenda.add(delay, Box::new(task));
-    if !agenda.started {
-        let thread = thread::Builder::new().name("tensorlend-idle".into());
-        thread.spawn(|| timer.run()).map_err(|cause| Error::os("starting a thread", cause))?;
-        agenda.started = true;
-    }
-    timer.changed.notify_one();
-    Ok(())
+    TIMER.get_or_init(Timer::default).add("tensorlend-idle", delay, Box::new(task))
+}
+
+/// Like [`schedule`] with no delay, on a second thread whose tasks may block each other.
+pub(crate) fn schedule_blocking(
+    task: impl FnMut() -> Option<Duration> + Send + 'static,
+) -> Result<()> {
+    static TIMER: PerProcess<Timer> = PerProcess::new();
+    TIMER.get_or_init(Timer::default).add("tensorlend-wait", Duration::ZERO, Box::new(task))
 }
 
 impl Timer {
+    fn add(&'static self, thread_name: &str, delay: Duration, task: Task) -> Result<()> {
+        let mut agenda = lock(&self.agenda);
+        agenda.add(delay, task);
+        if !agenda.started {
+            let thread = thread::Builder::new().name(thread_name.into());
+            thread.spawn(|| self.run()).map_err(|cause| Error::os("starting a thread", cause))?;
+            agenda.started = true;
+        }
+        self.changed.notify_one();
+        Ok(())
+    }
+
     fn run(&self) {
         loop {
             let mut task = self.next_due();

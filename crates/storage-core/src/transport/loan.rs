@@ -7,9 +7,9 @@ use std::sync::{Arc, Weak};
 use super::{Hint, Reader, Ticket, Writer};
 use crate::backend::Route;
 use crate::block::{Block, Home};
-use crate::host::memfd;
+use crate::host::{SharedMemory, memfd};
 use crate::lease::{Anchor, Lease, Seat};
-use crate::ledger::{ColumnMap, Ledger, LedgerId, Phase};
+use crate::ledger::{ColumnMap, Ledger, LedgerId, Phase, Tenure};
 use crate::process::{Generation, delay_fork};
 use crate::segment::Segment;
 use crate::{Device, Error, Result, Sharing, Storage};
@@ -30,7 +30,14 @@ impl SegmentId {
 #[inline]
 pub(crate) fn held_in(storage: &Storage) -> Result<(&Segment, u32)> {
     let hold = storage.block()?.hold().map(|(lease, slot)| (&*lease.segment, slot));
-    hold.ok_or_else(|| Error::not_lendable("it is private memory, not from a pool"))
+    let (segment, slot) =
+        hold.ok_or_else(|| Error::not_lendable("it is private memory, not from a pool"))?;
+    let is_sealed =
+        || segment.backing.memory().shared_memory().is_some_and(SharedMemory::is_write_sealed);
+    if storage.sharing() == Sharing::Writable && is_sealed() {
+        return Err(Error::not_lendable("it is shared-writable, but its memory is write-sealed"));
+    }
+    Ok((segment, slot))
 }
 
 /// One storage within a segment, as it crosses between processes.
@@ -101,6 +108,7 @@ impl Loan {
 pub struct Grant {
     segment: SegmentId,
     column: u32,
+    tenure: Tenure,
     slots: u32,
     /// Keeps the sender's lock on the column.
     map: ColumnMap,
@@ -129,6 +137,7 @@ impl Grant {
         let grant = Self {
             segment: SegmentId(ledger.id),
             column: claim.column,
+            tenure: claim.tenure,
             slots: ledger.slots(),
             map: ledger.map_column(sender.as_fd(), claim.column)?,
             anchor: Anchor::watch(ledger.id, on_stale),
@@ -136,6 +145,15 @@ impl Grant {
         };
         Ticket::write(segment, claim, (route, exported), ticket);
         Ok(grant)
+    }
+
+    /// Frees the lease at once, when its ticket was never sent. `storage` is the one it was opened for.
+    pub fn withdraw(&self, storage: &Storage) {
+        if let Some((lease, _)) =
+            storage.any_block().hold().filter(|(lease, _)| lease.ledger().id == self.segment.0)
+        {
+            lease.ledger().state(self.column).advance(self.tenure, Phase::Free);
+        }
     }
 
     /// Whether this process is done with the segment, so that the receiver should forget it.

@@ -7,6 +7,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::{Reader, Writer};
 use crate::backend::{Exported, Route, backend};
+use crate::host::memfd;
 use crate::ledger::{Claim, Ledger, LedgerId, Phase, Tenure};
 use crate::process::{PerProcess, lock};
 use crate::segment::{Backing, Segment};
@@ -30,6 +31,8 @@ pub(crate) struct Ticket<'a> {
 impl<'a> Ticket<'a> {
     /// Exports `segment` by `route`, before anything is claimed for it.
     pub fn export(segment: &Segment, route: &dyn Route, peer: Option<&[u8]>) -> Result<Exported> {
+        // Only the back end's own route gets to see the memory, whatever the caller passed.
+        let route = segment.backing.device.route(route.name())?;
         let exported = route.export(segment.backing.memory(), peer)?;
         let (bytes, descriptors) = (exported.bytes.len(), exported.descriptors.len());
         if bytes > Exported::MAX_BYTES || descriptors > Exported::MAX_DESCRIPTORS {
@@ -76,6 +79,8 @@ impl<'a> Ticket<'a> {
             export_descriptors: descriptors.split_off(..reader.get()?).ok_or_else(missing)?,
         };
         Ledger::check_column(ticket.column)?;
+        // Only among memfds does an inode number identify a ledger.
+        memfd::check(ticket.lease, 0, "ledger")?;
         if ticket.size == 0 || isize::try_from(ticket.size).is_err() {
             return Err(reader.malformed(format!("a segment of {} bytes", ticket.size)));
         }

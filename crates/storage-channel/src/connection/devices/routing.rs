@@ -26,6 +26,8 @@ pub(crate) struct Agreement {
     pub(super) device: Device,
     /// The peer's name for the device where storage arrives, or why there is none.
     pub(super) target: Result<String, String>,
+    /// The largest tensor that the peer could ever take by a staged copy.
+    pub staging_limit: usize,
     /// Best first, with the peer's facts.
     pub(super) routes: Vec<(Arc<dyn Route>, Verdict)>,
 }
@@ -144,7 +146,12 @@ impl Routing {
     pub fn host() -> Result<Arc<Agreement>> {
         let routes = Device::CPU.routes()?.into_iter().map(|route| (route, Ok(Vec::new())));
         let target = Ok(Device::CPU.to_string());
-        Ok(Arc::new(Agreement { device: Device::CPU, target, routes: routes.collect() }))
+        Ok(Arc::new(Agreement {
+            device: Device::CPU,
+            target,
+            staging_limit: 0,
+            routes: routes.collect(),
+        }))
     }
 
     /// The agreement for `device`. Until there is one this fails with `Full`, having begun talks.

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use storage_core::backend::{Event, Exported};
 use storage_core::process::{Backoff, lock, schedule, try_lock};
@@ -22,6 +22,9 @@ use crate::{Error, Message, Result};
 const MAX_EVENTS: usize = 64;
 /// How long events outlive their last work, for a receiver that was just about to wait on one.
 const GRACE: Duration = Duration::from_secs(1);
+
+/// How long closing waits for device work. A driver that has failed never says that it is done.
+const LONGEST_DRAIN: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Signal {
@@ -114,10 +117,8 @@ impl Signals {
 
     /// Waits for the work behind every signal, so that an orderly exit loses no message.
     pub fn drain(&self, end: &End) {
-        let mut pauses = Backoff::default();
-        while self.publish(end) && !end.is_peer_gone() {
-            pauses.sleep(None);
-        }
+        let (deadline, mut pauses) = (Instant::now() + LONGEST_DRAIN, Backoff::default());
+        while self.publish(end) && !end.is_peer_gone() && pauses.sleep(Some(deadline)) {}
     }
 }
 
@@ -174,7 +175,8 @@ impl PeerEvents {
     }
 
     /// Orders the caller's `streams`, or the default ones, after the work behind `signals`, and
-    /// records them on the message's storages.
+    /// records them on the message's storages. False if an event is of no use here, so that the
+    /// message has to wait until its work has finished.
     #[cold]
     pub fn order(
         &self,
@@ -182,7 +184,7 @@ impl PeerEvents {
         message: &Message,
         signals: &[Signal],
         streams: &[(Device, Stream)],
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let stream_of = |device| {
             streams.iter().find(|(of, _)| *of == device).map_or(Stream::DEFAULT, |&(_, it)| it)
         };
@@ -190,25 +192,17 @@ impl PeerEvents {
             tensor.storage().record_stream(stream_of(tensor.device()));
         }
         let finished = || end.in_ring.get().map_or(0, |ring| ring.get().finished_signals());
-        let mut pauses = Backoff::default();
-        for signal in signals {
-            let order =
-                |(device, event): &(_, Box<dyn Event>)| event.wait(stream_of(*device)).is_ok();
-            loop {
-                // Read first: what a dead sender has published is then final.
-                let is_gone = signal.serial > finished() && end.ask_if_peer_is_gone();
-                if signal.serial <= finished() {
-                    break;
-                }
-                if is_gone {
+        let order = |(device, event): &(_, Box<dyn Event>)| event.wait(stream_of(*device)).is_ok();
+        for signal in signals.iter().filter(|signal| signal.serial > finished()) {
+            if end.ask_if_peer_is_gone() {
+                // What a dead sender has published is final.
+                if signal.serial > finished() {
                     return Err(Error::Unfinished);
                 }
-                if self.0.get(&signal.event).is_some_and(order) {
-                    break;
-                }
-                pauses.sleep(None);
+            } else if !self.0.get(&signal.event).is_some_and(order) {
+                return Ok(false);
             }
         }
-        Ok(())
+        Ok(true)
     }
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 
 use storage_core::backend::Route;
 use storage_core::transport::{Reader, Writer};
-use storage_core::{Device, Error as CoreError, Handle, Uuid};
+use storage_core::{Device, Error as CoreError, Handle, Pool, Uuid};
 
 use super::routing::{Agreement, Verdict};
 use crate::connection::end::End;
@@ -42,13 +42,14 @@ impl Proposer<'_> {
         let answer = self.ask(&Packet::Propose { id: self.id, proposal: &proposal }, Vec::new())?;
         let mut reader = Reader::new(&answer, "answer");
         let target = read_verdict(&mut reader)?.map(|name| String::from_utf8_lossy(&name).into());
+        let staging_limit = reader.get()?;
         for (route, verdict) in &mut routes {
             let theirs = read_verdict(&mut reader)?;
             if verdict.is_ok() {
                 *verdict = self.confirm(device, &**route, theirs)?;
             }
         }
-        Ok(Agreement { device, target, routes })
+        Ok(Agreement { device, target, staging_limit, routes })
     }
 
     fn own_verdicts(&self, device: Device) -> Result<Vec<(Arc<dyn Route>, Verdict)>> {
@@ -98,6 +99,8 @@ pub(super) fn answer(proposal: &[u8]) -> Result<Vec<u8>, CoreError> {
     };
     let mut answer = Vec::new();
     write_verdict(&target.clone().map(|device| device.to_string().into()), &mut answer);
+    let pool = target.as_ref().ok().and_then(|&device| Pool::shared(device).ok());
+    answer.put_size(pool.map_or(0, |pool| pool.stats().budget));
     for _ in 0..reader.get_count()? {
         let (name, theirs) = (reader.get_str()?, read_verdict(&mut reader)?);
         let verdict = target.clone().and_then(|device| match same == Ok(device) {

@@ -2,7 +2,7 @@
 //!
 //! It works whether or not anyone is calling `recv`, so a sender never depends on that.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -32,6 +32,8 @@ struct Uploads {
     /// Why the first of them cannot be done just now.
     obstacle: Option<String>,
     finished: BTreeMap<u64, StorageMut>,
+    /// Known ahead of their turn, so that an upload that is stuck can be given up.
+    aborted: BTreeSet<u64>,
 }
 
 #[derive(Default)]
@@ -62,8 +64,10 @@ impl Worker {
     }
 
     pub fn submit(&self, job: Job) {
-        if let Job::Upload(chunk) = &job {
-            lock(&self.shared.uploads).waiting.push_back(chunk.packet);
+        match &job {
+            Job::Upload(chunk) => lock(&self.shared.uploads).waiting.push_back(chunk.packet),
+            Job::Abort { transfer } => drop(lock(&self.shared.uploads).aborted.insert(*transfer)),
+            _ => {}
         }
         let _ = self.jobs.send(job);
     }
@@ -121,6 +125,7 @@ impl Run {
             Job::Probe { id, handle } => (id, talks::read_probe(&handle)),
             Job::Upload(chunk) => return self.upload(chunk),
             Job::Abort { transfer } => {
+                lock(&self.shared.uploads).aborted.remove(&transfer);
                 let finished = lock(&self.shared.uploads).finished.remove(&transfer);
                 drop((finished, self.partial.remove(&transfer)));
                 return Ok(());
@@ -135,14 +140,16 @@ impl Run {
     /// Tries until it works or nobody wants it: the sender has been told that it is delivered.
     fn upload(&mut self, mut chunk: Chunk) -> Result<()> {
         let mut pauses = Backoff::default();
-        while self.end.upgrade().is_some_and(|end| !end.receiver_closed.load(Acquire)) {
+        while self.end.upgrade().is_some_and(|end| !end.receiver_closed.load(Acquire))
+            && !lock(&self.shared.uploads).aborted.contains(&chunk.transfer)
+        {
             match chunk.upload(&self.imports, &mut self.partial).map_err(Error::from) {
                 Ok(whole) => {
                     let whole = whole.map(|storage| (chunk.transfer, storage));
                     lock(&self.shared.uploads).finished.extend(whole);
                     break;
                 }
-                Err(error) if error.is_local_limit() => {
+                Err(error) if error.is_local_limit() || error.is_from_driver() => {
                     lock(&self.shared.uploads).obstacle = Some(error.to_string());
                     self.shared.progressed.notify_all();
                     pauses.sleep(None);
