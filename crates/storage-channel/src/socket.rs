@@ -10,6 +10,7 @@ use rustix::net::{
 };
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage};
+use rustix::process::{Resource, getrlimit};
 
 use crate::{Error, Limit, Result};
 
@@ -91,6 +92,20 @@ pub(crate) fn receive(
         return Err(storage_core::Error::malformed("packet", reason).into());
     }
     if received.bytes == 0 { Err(Error::Closed) } else { Ok(Some((received.bytes, descriptors))) }
+}
+
+/// Whether the last `N` numbers under the descriptor limit are unused, which one `poll` can tell.
+#[allow(unsafe_code, reason = "asks about descriptors that are not ours")]
+pub(crate) fn highest_descriptors_are_free<const N: usize>() -> bool {
+    let limit = getrlimit(Resource::Nofile).current.and_then(|limit| i32::try_from(limit).ok());
+    let Some(first) = limit.map(|limit| limit - N as i32).filter(|&first| first >= 0) else {
+        return false;
+    };
+    let mut numbers: [_; N] =
+        std::array::from_fn(|at| libc::pollfd { fd: first + at as i32, events: 0, revents: 0 });
+    // SAFETY: the array is valid for `N` entries, and `poll` changes nothing about a descriptor.
+    let ready = unsafe { libc::poll(numbers.as_mut_ptr(), N as libc::nfds_t, 0) };
+    ready > 0 && numbers.iter().all(|number| number.revents == libc::POLLNVAL)
 }
 
 /// Drops the next packet. False if there was none.

@@ -77,16 +77,26 @@ pub(crate) fn wake(word: &AtomicU32) {
 /// very core; each failure doubles the number of waits that go straight to sleep.
 pub(crate) struct Spinner {
     longest: Duration,
+    looks_per_clock_reading: u32,
     failures: AtomicU32,
     skips: AtomicU32,
 }
 
 impl Spinner {
-    const LOOKS_PER_CLOCK_READING: u32 = 128;
     const MOST_DOUBLINGS: u32 = 9;
 
+    /// For a condition that is a load from memory.
     pub fn new(longest: Duration) -> Self {
-        Self { longest, failures: AtomicU32::new(0), skips: AtomicU32::new(0) }
+        Self { looks_per_clock_reading: 128, ..Self::for_system_calls(longest) }
+    }
+
+    pub fn for_system_calls(longest: Duration) -> Self {
+        Self {
+            longest,
+            looks_per_clock_reading: 1,
+            failures: AtomicU32::new(0),
+            skips: AtomicU32::new(0),
+        }
     }
 
     /// True if `is_ready` came true.
@@ -99,7 +109,7 @@ impl Spinner {
         }
         let mut since = None;
         loop {
-            for _ in 0..Self::LOOKS_PER_CLOCK_READING {
+            for _ in 0..self.looks_per_clock_reading {
                 if is_ready() {
                     // One step only: a spinner that was preempted also finds its message ready.
                     self.failures.store(self.failures.load(Relaxed).saturating_sub(1), Relaxed);

@@ -1,8 +1,9 @@
 //! Storages as plain bytes and descriptors, for any transport.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ops::Deref;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 use std::{fmt, mem};
@@ -13,7 +14,7 @@ use crate::ledger::{LedgerId, OWNER_COLUMN, Phase};
 use crate::process::{ForkHook, PerProcess, Registration};
 use crate::process::{delay_fork, lock, on_fork, schedule, try_lock};
 use crate::segment::Segment;
-use crate::transport::{Loan, Reader, Ticket, WIRE_VERSION, Writer, grant, held_in};
+use crate::transport::{Loan, Reader, Ticket, WIRE_VERSION, Writer, held_in};
 use crate::{Device, Error, Result, Storage};
 
 const MAGIC: &[u8] = b"tlhandle";
@@ -63,35 +64,35 @@ impl Handle {
         let storages: Vec<_> = storages.into_iter().collect();
         storages.iter().try_for_each(|storage| storage.synchronize())?;
         let (mut tickets, mut loans, mut descriptors) = (Vec::new(), Vec::new(), Vec::new());
-        let mut columns = BTreeMap::new();
         let _delay = delay_fork();
+        let mut offers = BTreeMap::new();
         for storage in &storages {
             let (segment, slot) = held_in(storage)?;
-            let ledger = &segment.ledger;
-            if !columns.contains_key(&ledger.id) {
-                let (route, exported) = export(segment)?;
-                let claim = ledger.claim(ledger.fd()?, None, Phase::Offered)?;
-                let map = ledger.map_column(claim.fd.as_fd(), claim.column)?;
-                columns.insert(ledger.id, (columns.len(), claim.column, map));
-                Ticket::write(
-                    segment,
-                    claim,
-                    (&*route, exported),
-                    (&mut tickets, &mut descriptors),
-                );
-            }
-            let (index, column, map) = &columns[&ledger.id];
+            let next = offers.len();
+            let (index, offer) = match offers.entry(segment.ledger.id) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => {
+                    let (route, exported) = export(segment)?;
+                    let (offer, claim) = segment.ledger.offer()?;
+                    Ticket::write(
+                        segment,
+                        claim,
+                        (&*route, exported),
+                        (&mut tickets, &mut descriptors),
+                    );
+                    new.insert((next, offer))
+                }
+            };
+            offer.grant(slot);
             loans.put_size(*index);
-            grant(ledger, map, *column, storage, slot).write(&mut loans);
+            Loan::of(storage, slot).write(&mut loans);
         }
         let mut bytes = MAGIC.to_vec();
         bytes.put(WIRE_VERSION.into());
-        bytes.put_size(columns.len());
+        bytes.put_size(offers.len());
         bytes.extend(tickets);
         bytes.put_size(storages.len());
         bytes.extend(loans);
-        // Unmap before a fork may come: the mappings keep the leases too.
-        drop(columns);
         Ok(Self { bytes, descriptors })
     }
 

@@ -18,7 +18,7 @@ use rustix::event::PollFlags;
 use storage_core::ImportCache;
 use storage_core::process::{Backoff, PerProcess, lock};
 
-use crate::wait::Patience;
+use crate::wait::{Patience, Spinner};
 use crate::{Error, Limit, Message, Options, Receipt, Result, socket};
 use contents::Packer;
 use parcel::Parcel;
@@ -42,7 +42,7 @@ impl Options {
     /// through `fork`, or pass its descriptor.
     ///
     /// Its capacity is its socket's buffer, from 500 to 2,500 small messages. Of these options,
-    /// `strict`, `route`, `interruptible` and `pool` apply.
+    /// `strict`, `route`, `spin`, `interruptible` and `pool` apply.
     pub fn queue(&self) -> Result<(QueueSender, QueueReceiver)> {
         let (sending, receiving) = socket::pair()?;
         // The kernel cuts this down to `net.core.wmem_max`.
@@ -61,7 +61,13 @@ impl Options {
     pub fn open_queue_receiver(&self, fd: OwnedFd) -> Result<QueueReceiver> {
         socket::check(fd.as_fd(), "descriptor")?;
         let (imports, unopened) = (ImportCache::default(), PerProcess::new());
-        Ok(QueueReceiver { socket: fd, options: self.clone(), imports, unopened })
+        Ok(QueueReceiver {
+            socket: fd,
+            options: self.clone(),
+            spinner: Spinner::for_system_calls(self.spin),
+            imports,
+            unopened,
+        })
     }
 }
 
@@ -113,6 +119,7 @@ impl QueueSender {
 pub struct QueueReceiver {
     socket: OwnedFd,
     options: Options,
+    spinner: Spinner,
     imports: ImportCache,
     /// Taken from the socket, but not opened for want of descriptors or memory.
     unopened: PerProcess<Mutex<VecDeque<Parcel>>>,
@@ -159,6 +166,10 @@ impl QueueReceiver {
 
     fn wait(&self, patience: &mut Patience) -> Result<bool> {
         let mut is_ready = self.unopened.get().is_some_and(|parcels| !lock(parcels).is_empty());
+        let look = || Patience::new(Duration::ZERO, false).poll(self.socket.as_fd(), PollFlags::IN);
+        let has_arrived = || look().unwrap_or(false);
+        is_ready =
+            is_ready || patience.left().is_some_and(|left| self.spinner.spin(left, has_arrived));
         while !is_ready {
             is_ready = patience.poll(self.socket.as_fd(), PollFlags::IN)?;
             if patience.left().is_none() {

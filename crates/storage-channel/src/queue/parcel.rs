@@ -78,23 +78,20 @@ impl Parcel {
     }
 
     pub fn receive(queue: BorrowedFd<'_>) -> Result<Option<Self>> {
-        /// Keeps this process's consumers from taking each other's room.
-        static RESERVING: PerProcess<Mutex<()>> = PerProcess::new();
-        let _turn = lock(RESERVING.get_or_init(Mutex::default));
+        /// Its lock also keeps this process's consumers from taking each other's room.
+        static BUFFER: PerProcess<Mutex<Vec<u8>>> = PerProcess::new();
+        let mut buffer = lock(BUFFER.get_or_init(|| Mutex::new(vec![0; MAX_PACKET])));
         // A peek would not do: another consumer may take the packet that we peeked at.
-        let spares = (0..MAX_DIRECT_DESCRIPTORS).map(|_| queue.try_clone_to_owned());
-        let spares: Result<Vec<_>, _> = spares.collect();
-        let mut bytes = [0; MAX_PACKET];
-        drop(spares.map_err(|cause| Error::os("receiving descriptors", cause))?);
+        make_room(queue)?;
         let arrival =
-            socket::receive(queue, &mut bytes, RecvFlags::empty()).map_err(
+            socket::receive(queue, &mut buffer, RecvFlags::empty()).map_err(
                 |error| match error {
                     Error::Storage(CoreError::DescriptorLimit { .. }) => Error::Lost,
                     other => other,
                 },
             )?;
         Ok(arrival.map(|(len, descriptors)| Self {
-            packet: bytes[..len].to_vec(),
+            packet: buffer[..len].to_vec(),
             descriptors,
             ..Self::default()
         }))
@@ -138,6 +135,16 @@ impl Parcel {
         self.annexed.extend(self.descriptors.drain(first_lease..));
         Contents::read(&head, payload, mem::take(&mut self.annexed))
     }
+}
+
+/// Checks that a packet's descriptors would fit.
+fn make_room(any: BorrowedFd<'_>) -> Result<()> {
+    let spare = |_| any.try_clone_to_owned();
+    if socket::highest_descriptors_are_free::<MAX_DIRECT_DESCRIPTORS>() {
+        return Ok(());
+    }
+    let spares: Result<Vec<_>, _> = (0..MAX_DIRECT_DESCRIPTORS).map(spare).collect();
+    spares.map(drop).map_err(|cause| Error::os("receiving descriptors", cause))
 }
 
 fn peek_until_closed(annex: BorrowedFd<'_>) -> Result<Option<socket::Arrival>> {

@@ -119,6 +119,11 @@ impl Cell<'_> {
         self.granted.store(self.granted.load(Relaxed).wrapping_sub(1), Relaxed);
     }
 
+    /// For a new claim on a column in which nothing was ever accepted.
+    pub fn clear_grants(self) {
+        self.granted.store(0, Relaxed);
+    }
+
     /// Turns a grant into a hold in one step. `SeqCst` is for `wait_out_fork`.
     #[inline]
     pub fn accept(self) {

@@ -12,6 +12,7 @@ use rustix::fs::{self, FallocateFlags};
 
 use super::counts::{ColumnState, Phase, Row, Tenure};
 use super::layout::{ColumnMap, HeaderMap, Layout, MAX_COLUMNS, MAX_SLOTS};
+use super::offers::Offers;
 use crate::host::memfd;
 use crate::{Error, Result};
 
@@ -35,6 +36,7 @@ pub(crate) struct Ledger {
     fd: Option<OwnedFd>,
     layout: Layout,
     header: HeaderMap,
+    pub(super) offers: Offers,
     pub(super) dead_holder_delay: Duration,
 }
 
@@ -54,7 +56,7 @@ impl Ledger {
         let ledger = Self::over(fd, layout, dead_holder_delay)?;
         ledger.header.counters().columns.store(OWNER_COLUMN + 1, Relaxed);
         set_lock(owner.as_fd(), holder_byte(OWNER_COLUMN), libc::F_WRLCK)?;
-        let claim = ledger.start_tenure(owner, OWNER_COLUMN, Phase::Sealed)?;
+        let claim = ledger.start_tenure(owner, OWNER_COLUMN, Phase::Sealed, |_, _| false)?;
         Ok((ledger, claim))
     }
 
@@ -70,7 +72,14 @@ impl Ledger {
 
     fn over(fd: OwnedFd, layout: Layout, dead_holder_delay: Duration) -> Result<Self> {
         let header = HeaderMap::new(fd.as_fd(), layout)?;
-        Ok(Self { id: LedgerId::of(fd.as_fd())?, fd: Some(fd), layout, header, dead_holder_delay })
+        Ok(Self {
+            id: LedgerId::of(fd.as_fd())?,
+            fd: Some(fd),
+            layout,
+            header,
+            offers: Offers::default(),
+            dead_holder_delay,
+        })
     }
 
     #[inline]
@@ -132,6 +141,17 @@ impl Ledger {
         sender: Option<BorrowedFd<'_>>,
         phase: Phase,
     ) -> Result<Claim> {
+        self.claim_with(source, sender, phase, |_, _| false)
+    }
+
+    /// `clear` gets the locked column and its last tenure, and says whether it has zeroed it.
+    pub(super) fn claim_with(
+        &self,
+        source: BorrowedFd<'_>,
+        sender: Option<BorrowedFd<'_>>,
+        phase: Phase,
+        clear: impl FnOnce(u32, Tenure) -> bool,
+    ) -> Result<Claim> {
         let lease = memfd::reopen(source)?;
         let sender = sender.unwrap_or(lease.as_fd());
         for column in self.candidates() {
@@ -139,7 +159,7 @@ impl Ledger {
                 continue;
             }
             if set_lock(lease.as_fd(), holder_byte(column), libc::F_WRLCK)? {
-                return self.start_tenure(lease, column, phase);
+                return self.start_tenure(lease, column, phase, clear);
             }
             set_lock(sender, holder_byte(column) + 1, libc::F_UNLCK)?;
         }
@@ -159,12 +179,18 @@ impl Ledger {
         free.chain(busy).chain(new).chain(1..count)
     }
 
-    fn start_tenure(&self, fd: OwnedFd, column: u32, phase: Phase) -> Result<Claim> {
+    fn start_tenure(
+        &self,
+        fd: OwnedFd,
+        column: u32,
+        phase: Phase,
+        clear: impl FnOnce(u32, Tenure) -> bool,
+    ) -> Result<Claim> {
         let previous = self.state(column).get();
         if previous.phase() != Phase::Free {
             std::thread::sleep(self.dead_holder_delay);
         }
-        if previous != Tenure(0) {
+        if previous != Tenure(0) && !clear(column, previous) {
             let zero = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             let (offset, len) = (self.layout.column_offset(column), self.layout.column_len());
             fs::fallocate(&fd, zero, offset, len as u64)

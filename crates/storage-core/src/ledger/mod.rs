@@ -9,6 +9,7 @@
 //! | `counts` | The atomic protocol, which loom checks |
 //! | `layout` | Typed views of the file |
 //! | `file` | Locks, and claiming a column |
+//! | `offers` | Columns for handles |
 //! | `scan` | The owner's view: who still holds a slot? |
 
 mod counts;
@@ -16,6 +17,7 @@ mod file;
 mod layout;
 #[cfg(all(test, loom))]
 mod models;
+mod offers;
 mod scan;
 
 pub(crate) use counts::{Phase, Tenure};

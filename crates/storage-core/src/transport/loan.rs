@@ -9,7 +9,7 @@ use crate::backend::Route;
 use crate::block::{Block, Home};
 use crate::host::{SharedMemory, memfd};
 use crate::lease::{Anchor, Lease, Seat};
-use crate::ledger::{ColumnMap, Ledger, LedgerId, Phase, Tenure};
+use crate::ledger::{ColumnMap, LedgerId, Phase, Tenure};
 use crate::process::{Generation, delay_fork};
 use crate::segment::Segment;
 use crate::{Device, Error, Result, Sharing, Storage};
@@ -170,7 +170,9 @@ impl Grant {
         if !is_ours || !self.generation.is_current() {
             return Err(Error::invalid("grant", "it belongs to another segment or process"));
         }
-        Ok(grant(&segment.ledger, &self.map, self.column, storage, slot))
+        self.map.cell(slot).grant();
+        segment.ledger.row(slot).announce(self.column);
+        Ok(Loan::of(storage, slot))
     }
 
     /// Points `hint` at the count that tells when `loan` has come back.
@@ -192,20 +194,6 @@ impl Grant {
     pub fn is_held(&self, slot: u32) -> bool {
         slot < self.slots && self.map.cell(slot).is_held(Phase::Open)
     }
-}
-
-/// Counts a hold on `storage` in `column`, which `map` maps.
-#[inline]
-pub(crate) fn grant(
-    ledger: &Ledger,
-    map: &ColumnMap,
-    column: u32,
-    storage: &Storage,
-    slot: u32,
-) -> Loan {
-    map.cell(slot).grant();
-    ledger.row(slot).announce(column);
-    Loan::of(storage, slot)
 }
 
 /// A receiver's end of a lease. It keeps the segment mapped. Dropping it gives up the loans that

@@ -14,5 +14,5 @@ pub use hint::Hint;
 pub use loan::{Grant, Intake, Loan, SegmentId};
 pub use wire::{Reader, WIRE_VERSION, Writer};
 
-pub(crate) use loan::{grant, held_in};
+pub(crate) use loan::held_in;
 pub(crate) use ticket::Ticket;

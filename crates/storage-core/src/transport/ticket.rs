@@ -79,8 +79,6 @@ impl<'a> Ticket<'a> {
             export_descriptors: descriptors.split_off(..reader.get()?).ok_or_else(missing)?,
         };
         Ledger::check_column(ticket.column)?;
-        // Only among memfds does an inode number identify a ledger.
-        memfd::check(ticket.lease, 0, "ledger")?;
         if ticket.size == 0 || isize::try_from(ticket.size).is_err() {
             return Err(reader.malformed(format!("a segment of {} bytes", ticket.size)));
         }
@@ -91,6 +89,8 @@ impl<'a> Ticket<'a> {
     pub fn segment(&self) -> Result<Arc<Segment>> {
         // Some drivers refuse to open one allocation twice.
         static IMPORTING: PerProcess<Mutex<()>> = PerProcess::new();
+        // Only among memfds does an inode number identify a ledger.
+        memfd::check(self.lease, 0, "ledger")?;
         let id = LedgerId::of(self.lease)?;
         if let Some(segment) = Segment::find(id) {
             return Ok(segment);

@@ -75,6 +75,7 @@ fn adopted_memory_goes_back_with_its_contents() {
     assert_filled(StorageMut::adopt(again, Device::CPU).unwrap().as_slice(), 1);
 }
 
+#[allow(unsafe_code, reason = "plays a borrower that breaks the rules")]
 fn a_write_sealed_memfd_is_lent_and_no_borrower_can_change_it() {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     let mut file = File::from(memfd_create("weights", flags).unwrap());
@@ -84,11 +85,16 @@ fn a_write_sealed_memfd_is_lent_and_no_borrower_can_change_it() {
     fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::WRITE).unwrap();
     assert_fails!(SharedMemory::from_fd(file.try_clone().unwrap().into(), 8), _, "7 bytes");
 
-    let memory = SharedMemory::from_fd(file.into(), 7).unwrap();
-    let storage = StorageMut::adopt(memory, Device::CPU).unwrap().share_writable();
+    let adopt = |file: File| {
+        StorageMut::adopt(SharedMemory::from_fd(file.into(), 7).unwrap(), Device::CPU).unwrap()
+    };
+    let writable = adopt(file.try_clone().unwrap()).share_writable();
+    assert_fails!(Handle::export([&writable]), Error::NotLendable { .. }, "write-sealed");
+    let storage = adopt(file).freeze();
     let mut borrower = spawn(|parent| {
         let storage = parent.borrowed();
-        storage.write(0, b"h").unwrap();
+        // SAFETY: no slice of the storage exists, and the mapping is writable.
+        unsafe { storage.host_ptr().unwrap().write(b'h') };
         assert_eq!(Tensor::from(storage).to_vec::<u8>().unwrap(), b"heights");
     });
     borrower.lend(&storage);

@@ -1,0 +1,71 @@
+//! Columns that this process fills once, for a handle.
+//!
+//! Mapping a column and punching it clean would cost most of an export. So the last few stay
+//! mapped, and one that nobody else has claimed since is cleared by zeroing just its grants.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use super::{Claim, ColumnMap, Ledger, Phase, Tenure};
+use crate::Result;
+use crate::process::lock;
+
+const KEPT: usize = 32;
+
+/// Locked only under `delay_fork`.
+#[derive(Default)]
+pub(super) struct Offers(Mutex<BTreeMap<u32, Used>>);
+
+struct Used {
+    /// Through the ledger's own descriptor, so it keeps no lease alive.
+    map: ColumnMap,
+    tenure: Tenure,
+    slots: Vec<u32>,
+}
+
+/// A column on offer, which takes grants until this is dropped.
+pub(crate) struct Offer<'a> {
+    ledger: &'a Ledger,
+    column: u32,
+    used: Option<Used>,
+}
+
+impl Ledger {
+    /// Call, and drop the offer, under `delay_fork`.
+    pub fn offer(&self) -> Result<(Offer<'_>, Claim)> {
+        let mut known = None;
+        let claim = self.claim_with(self.fd()?, None, Phase::Offered, |column, previous| {
+            known = lock(&self.offers.0).remove(&column);
+            let ours = known.as_ref().filter(|used| used.tenure == previous.with(Phase::Offered));
+            ours.map(|used| used.slots.iter().for_each(|&slot| used.map.cell(slot).clear_grants()))
+                .is_some()
+        })?;
+        let map = match known {
+            Some(used) => used.map,
+            None => self.map_column(self.fd()?, claim.column)?,
+        };
+        let used = Some(Used { map, tenure: claim.tenure, slots: Vec::new() });
+        Ok((Offer { ledger: self, column: claim.column, used }, claim))
+    }
+}
+
+impl Offer<'_> {
+    pub fn grant(&mut self, slot: u32) {
+        if let Some(used) = &mut self.used {
+            used.map.cell(slot).grant();
+            used.slots.push(slot);
+            self.ledger.row(slot).announce(self.column);
+        }
+    }
+}
+
+impl Drop for Offer<'_> {
+    fn drop(&mut self) {
+        let mut kept = lock(&self.ledger.offers.0);
+        kept.extend(self.used.take().map(|used| (self.column, used)));
+        // Claims prefer low columns.
+        if kept.len() > KEPT {
+            kept.pop_last();
+        }
+    }
+}
