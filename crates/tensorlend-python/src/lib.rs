@@ -47,6 +47,8 @@ mod native {
         registry::{backends, devices_of, load_plugin},
     };
     #[pymodule_export]
+    use crate::interop::torch::moving::find_or_move;
+    #[pymodule_export]
     use crate::interop::torch::{empty_torch, lent_copy, note_torch_storage, to_torch};
     #[pymodule_export]
     use crate::pool::{Pool, default_pool, set_default_pool};

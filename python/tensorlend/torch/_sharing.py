@@ -87,6 +87,12 @@ def find_storage(storage: torch.UntypedStorage) -> Tensor | None:
     return _native.find(_bytes_of(storage))
 
 
+def find_or_move(tensor: torch.Tensor) -> Tensor | None:
+    """Give the tensor as ours if it is lent already, or ordinary enough for the quick way."""
+    with _moving:
+        return _native.find_or_move(tensor)
+
+
 def is_in_torchs_shared_memory(storage: torch.UntypedStorage) -> bool:
     # The method of the class, since ours have one of their own.
     return bool(torch.UntypedStorage.is_shared(storage)) and storage.device.type == "cpu"

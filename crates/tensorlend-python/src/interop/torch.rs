@@ -1,5 +1,7 @@
 //! torch, through its Python objects. Nothing here depends on its C++ ABI.
 
+pub mod moving;
+
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyTuple, PyWeakrefReference};

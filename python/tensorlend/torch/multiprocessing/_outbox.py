@@ -1,7 +1,6 @@
 """Makes a queue unbounded: what the kernel has no room for waits here, already pickled."""
 
 import collections
-import contextlib
 import logging
 import threading
 import time
@@ -32,9 +31,11 @@ class Outbox:
     def post(self, message: Message) -> None:
         with self._lock:
             if not self._waiting:
-                with contextlib.suppress(TimedOutError):
+                try:
                     self._writer.sender().send(message, 0)
                     return
+                except TimedOutError:
+                    pass
             if self._feeder is None:
                 self._start_feeder()
             self._waiting.append(message)

@@ -73,7 +73,7 @@ def _reduce_tensor(tensor: torch.Tensor) -> Any:
 
 def _lend(tensor: torch.Tensor) -> Tensor | None:
     try:
-        lent = _native.find(tensor)
+        lent = _sharing.find_or_move(tensor)
     except UnsupportedError:
         return None
     if lent is not None:
