@@ -2,8 +2,10 @@
 
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -61,20 +63,53 @@ impl QueueSender {
 
 /// The consumers' end of a queue. The constructor takes a copy of such an end's descriptor.
 #[pyclass(frozen, module = "tensorlend._native")]
-pub struct QueueReceiver(Closable<storage_channel::QueueReceiver>);
+pub struct QueueReceiver(Closable<storage_channel::QueueReceiver>, Pace);
+
+impl From<storage_channel::QueueReceiver> for QueueReceiver {
+    fn from(end: storage_channel::QueueReceiver) -> Self {
+        Self(Closable::new(end), Pace::default())
+    }
+}
+
+/// An interpreter that has slept wakes with cold caches, which costs more than a message does. So
+/// a consumer whose last wait was short stays awake for the next.
+#[derive(Default)]
+struct Pace {
+    is_brisk: AtomicBool,
+}
+
+impl Pace {
+    const SHORT_WAIT: Duration = Duration::from_micros(500);
+
+    fn recv(
+        &self,
+        end: &storage_channel::QueueReceiver,
+        timeout: Duration,
+    ) -> Result<storage_channel::Message, Error> {
+        let start = Instant::now();
+        let spin = if self.is_brisk.load(Relaxed) { Self::SHORT_WAIT } else { Duration::ZERO };
+        while start.elapsed() < spin.min(timeout) && !end.poll(Duration::ZERO)? {
+            // The producer may need this very core.
+            thread::yield_now();
+        }
+        let outcome = end.recv_timeout(timeout.saturating_sub(start.elapsed()));
+        self.is_brisk.store(outcome.is_ok() && start.elapsed() < Self::SHORT_WAIT, Relaxed);
+        outcome
+    }
+}
 
 #[pymethods]
 impl QueueReceiver {
     #[new]
     fn new(fd: RawFd) -> PyResult<Self> {
-        options(None)?.open_queue_receiver(duplicate(fd)?).map(Closable::new).map(Self).or_raise()
+        options(None)?.open_queue_receiver(duplicate(fd)?).map(Self::from).or_raise()
     }
 
     /// The next message.
     #[pyo3(signature = (timeout=None))]
     fn recv(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Message> {
         let end = self.0.get()?;
-        let message = blocking::wait(py, timeout, |turn| end.recv_timeout(turn));
+        let message = blocking::wait(py, timeout, |turn| self.1.recv(&end, turn));
         message.inspect(stats::count_received).map(Message)
     }
 
@@ -119,5 +154,5 @@ pub fn descriptors_of(message: &Message) -> Vec<RawFd> {
 #[pyfunction]
 pub fn queue() -> PyResult<(QueueSender, QueueReceiver)> {
     let (sender, receiver) = options(None)?.queue().or_raise()?;
-    Ok((QueueSender(Closable::new(sender)), QueueReceiver(Closable::new(receiver))))
+    Ok((QueueSender(Closable::new(sender)), receiver.into()))
 }
