@@ -79,6 +79,10 @@ pub enum Object {
     DeviceBytes,
     /// Bytes of host allocations and registrations.
     PinnedBytes,
+    /// From `cuFileHandleRegister`.
+    FileHandle,
+    /// From `cuFileBufRegister`.
+    FileBuffer,
 }
 
 /// How many there are in this process.
@@ -96,6 +100,8 @@ pub fn live(object: Object) -> u64 {
         Object::HostRegistration => c"host-registration",
         Object::DeviceBytes => c"device-bytes",
         Object::PinnedBytes => c"pinned-bytes",
+        Object::FileHandle => c"file-handle",
+        Object::FileBuffer => c"file-buffer",
     };
     hook!(cuSimLive(name.as_ptr() => *const c_char) -> u64)
 }
@@ -103,6 +109,9 @@ pub fn live(object: Object) -> u64 {
 /// Replaces the rules for failing calls: a list of `SYMBOL=CODE[@SKIP][xTIMES]`.
 ///
 /// `cuMemCreate=2@3x1` lets three calls pass and fails the fourth alone with code 2.
+///
+/// `cuFileRead` and `cuFileWrite` return a code that is not positive as it is. For any other they
+/// return -1 and put it in `errno`.
 pub fn fail(rules: &str) {
     hook!(cuSimFail(text(rules).as_ptr() => *const c_char) -> ());
 }

@@ -1,5 +1,5 @@
-//! A strict stand-in for NVIDIA's `libcuda.so`, so that unmodified code runs across real processes
-//! on a machine with no GPU. It is for tests alone, and its timings mean nothing.
+//! A strict stand-in for NVIDIA's `libcuda.so` and `libcufile.so.0`, so that unmodified code runs
+//! across real processes on a machine with no GPU. It is for tests alone; its timings mean nothing.
 //!
 //! Take this crate as a dev-dependency and call [`enter`] first in `main`, or give a command
 //! [`library_path`]. `cargo run -p cuda-sim` prints [`directory`] for other languages.
@@ -31,6 +31,8 @@
 //! | `CUDA_SIM_DELAY_MS` | How late stream work runs; 10 |
 //! | `CUDA_SIM_FAIL` | Calls that fail, as for [`fail`] |
 //! | `CUDA_SIM_ALLOW` | A list of the cases below |
+//! | `CUDA_SIM_CUFILE` | `direct` (the default), `compat`, `no-stats`, `no-driver` or `hang` |
+//! | `CUDA_SIM_CUFILE_SHORT` | The most bytes that one cuFile transfer moves |
 //!
 //! | Profile | Legacy IPC | IPC events | VMM by descriptor | Host registration |
 //! |-|-|-|-|-|

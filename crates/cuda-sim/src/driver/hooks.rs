@@ -12,7 +12,7 @@ use super::queue::Work;
 use super::region::{self, Kind, Span};
 use super::stream::Stream;
 use super::tables::{new_handle, tables};
-use super::{Out, Result, abort, code, context, ensure, lock, put, required};
+use super::{Out, Result, abort, code, context, cufile, ensure, lock, put, required};
 
 /// Dropping the sender opens the gate.
 static GATES: Mutex<BTreeMap<usize, Sender<()>>> = Mutex::new(BTreeMap::new());
@@ -58,6 +58,8 @@ extern "C" fn cuSimLive(object: *const c_char) -> u64 {
         "pinned-bytes" => {
             regions().filter(|region| region.is_host()).map(|region| region.len).sum()
         }
+        "file-handle" => cufile::live_handles(),
+        "file-buffer" => cufile::live_buffers(),
         other => abort(format_args!("nothing called {other:?} is counted")),
     };
     live as u64

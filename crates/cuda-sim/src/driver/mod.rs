@@ -7,9 +7,12 @@ macro_rules! export {
     ($(fn $name:ident($($arg:ident: $kind:ty),* $(,)?) $body:block)*) => {
         export! { via crate::driver::calls::run; $(fn $name($($arg: $kind),*) $body)* }
     };
-    (via $run:path; $(fn $name:ident($($arg:ident: $kind:ty),* $(,)?) $body:block)*) => {$(
+    (via $run:path; $($functions:tt)*) => {
+        export! { returning i32, $run; $($functions)* }
+    };
+    (returning $result:ty, $run:path; $(fn $name:ident($($arg:ident: $kind:ty),* $(,)?) $body:block)*) => {$(
         #[unsafe(no_mangle)]
-        extern "C" fn $name($($arg: $kind),*) -> i32 {
+        extern "C" fn $name($($arg: $kind),*) -> $result {
             $run(stringify!($name), || $body)
         }
     )*};
@@ -21,6 +24,7 @@ mod code;
 mod config;
 mod context;
 mod copy;
+mod cufile;
 mod device;
 mod event;
 mod hooks;
