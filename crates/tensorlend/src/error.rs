@@ -1,3 +1,5 @@
+use std::path::PathBuf;
+
 /// The result of code that calls into several of the crates.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -16,4 +18,13 @@ pub enum Error {
     /// From a checkpoint.
     #[error(transparent)]
     Checkpoint(#[from] storage_checkpoint::Error),
+
+    /// A checkpoint server refused a request or did not answer it.
+    #[error("cannot use the server at {}: {reason}", path.display())]
+    Server {
+        /// Its socket.
+        path: PathBuf,
+        /// What went wrong.
+        reason: String,
+    },
 }

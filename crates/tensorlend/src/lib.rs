@@ -11,34 +11,49 @@
 //! # Ok::<(), tensorlend::Error>(())
 //! ```
 //!
-//! The everyday items are at the root. The rest is in [`storage`], [`channel`] and [`checkpoint`].
-//! Call [`register_backends`] before naming a device other than the host.
+//! The everyday items are at the root. The rest is in [`storage`], [`channel`], [`checkpoint`] and
+//! [`serving`]. Call [`register_backends`] before naming a device other than the host.
 //!
 //! | Feature | Adds |
 //! |---|---|
 //! | `cli` (default) | The `tensorlend` command, and the `cli` module that runs it |
 //! | `privateuse` (default) | The `privateuse` module: hooks and C plug-ins for third-party devices |
 //! | `vulkan` (default) | The `vulkan` module, and `vulkan:N` devices |
+//!
+//! On a system other than Linux the crate builds, so that portable programs can depend on it, but
+//! has only `gds` and `cli`, whose calls fail with "unsupported platform".
 
-mod backends;
-#[cfg(feature = "cli")]
-pub mod cli;
-mod error;
+cfg_if::cfg_if! {
+    if #[cfg(target_os = "linux")] {
+        mod backends;
+        #[cfg(feature = "cli")]
+        pub mod cli;
+        mod error;
+        pub mod serving;
 
-pub use backends::register_backends;
-pub use error::{Error, Result};
-pub use storage_channel as channel;
-pub use storage_channel::{
-    Connection, Kind, Listener, Message, Options, Receipt, Receiver, Sender, connect, listen, pair,
-};
-pub use storage_checkpoint as checkpoint;
-pub use storage_checkpoint::{Checkpoint, Loader, load};
-pub use storage_core as storage;
-pub use storage_core::{DType, Device, Handle, Pool, Sharing, Storage, StorageMut, Stream, Tensor};
-#[cfg(feature = "privateuse")]
-pub use storage_privateuse as privateuse;
-#[cfg(feature = "vulkan")]
-pub use storage_vulkan as vulkan;
+        pub use backends::register_backends;
+        pub use error::{Error, Result};
+        pub use serving::{Attached, Attacher, Server, attach, serve};
+        pub use storage_channel as channel;
+        pub use storage_channel::{
+            Connection, Kind, Listener, Message, Options, QueueReceiver, QueueSender, Receipt,
+            Receiver, Sender, connect, listen, object, pair, queue,
+        };
+        pub use storage_checkpoint as checkpoint;
+        pub use storage_checkpoint::{Checkpoint, Loader, Saver, load, save};
+        pub use storage_core as storage;
+        pub use storage_core::{
+            DType, Device, Handle, Pool, Sharing, Storage, StorageMut, Stream, Tensor,
+        };
+        #[cfg(feature = "privateuse")]
+        pub use storage_privateuse as privateuse;
+        #[cfg(feature = "vulkan")]
+        pub use storage_vulkan as vulkan;
+    } else if #[cfg(feature = "cli")] {
+        #[path = "unsupported.rs"]
+        pub mod cli;
+    }
+}
 
 #[cfg(doctest)]
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]

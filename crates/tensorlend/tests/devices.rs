@@ -2,23 +2,12 @@
 
 mod common;
 
-use std::path::PathBuf;
-use std::process::{Command, ExitCode};
-use std::{env, fs};
+use std::fs;
+use std::process::ExitCode;
 
-use common::{assert_has, fails, succeeds, tensorlend, write_model};
+use common::{assert_has, example_plugin, fails, succeeds, tensorlend, write_model};
 use libtest_mimic::{Arguments, Completion, Trial};
-use tempfile::{TempDir, tempdir};
-
-fn example_plugin() -> (TempDir, PathBuf) {
-    let folder = tempdir().unwrap();
-    let library = folder.path().join("libnpu.so");
-    let mut compiler = Command::new(env::var_os("CC").unwrap_or("cc".into()));
-    compiler.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../storage-privateuse"));
-    compiler.args(["-shared", "-fPIC", "-pthread", "-Iinclude", "examples/example_npu.c", "-o"]);
-    succeeds(compiler.arg(&library));
-    (folder, library)
-}
+use tempfile::tempdir;
 
 fn the_demo_lends_a_plugins_memory() {
     let (folder, _) = example_plugin();

@@ -2,8 +2,10 @@
 
 mod demo;
 mod doctor;
+mod inspect;
 #[cfg(feature = "privateuse")]
 mod plugins;
+mod serve;
 mod units;
 
 use std::ffi::OsString;
@@ -28,6 +30,10 @@ enum Command {
     Demo(demo::Arguments),
     /// Report what works on this machine, and what to do about the rest
     Doctor(doctor::Arguments),
+    /// Load a checkpoint once, and lend it to every process that attaches
+    Serve(serve::Arguments),
+    /// List a checkpoint's tensors, or a running server's with its clients and memory
+    Inspect(inspect::Arguments),
     #[command(name = demo::WORKER_COMMAND, hide = true)]
     DemoWorker,
 }
@@ -38,7 +44,7 @@ enum Command {
 /// `args` starts with the program's name, as [`std::env::args_os`] does. `relaunch` is the program
 /// and leading arguments that reach this function in a new process, such as
 /// `["python3", "-m", "tensorlend"]`. The demo starts its processes that way, and talks to them on
-/// their standard input.
+/// their standard input. `serve` takes over SIGINT and SIGTERM, and returns after either.
 pub fn run(
     args: impl IntoIterator<Item = impl Into<OsString>>,
     relaunch: impl IntoIterator<Item = impl Into<OsString>>,
@@ -63,6 +69,8 @@ fn execute(arguments: Arguments, relaunch: &[OsString]) -> anyhow::Result<()> {
     match arguments.command {
         Command::Demo(arguments) => demo::run(&arguments, relaunch, &mut io::stdout()),
         Command::Doctor(arguments) => doctor::run(&arguments, &mut io::stdout()),
+        Command::Serve(arguments) => serve::run(&arguments, &mut io::stdout()),
+        Command::Inspect(arguments) => inspect::run(&arguments, &mut io::stdout()),
         Command::DemoWorker => demo::work(),
     }
 }

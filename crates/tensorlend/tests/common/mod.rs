@@ -1,10 +1,12 @@
 #![allow(dead_code, reason = "each test program uses some of these")]
 
+use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
+use tempfile::{TempDir, tempdir};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_tensorlend");
 
@@ -59,4 +61,15 @@ pub fn write_model(folder: &Path) -> PathBuf {
     let path = folder.join("modèle one.safetensors");
     safetensors::serialize_to_file(tensors, None, &path).unwrap();
     path
+}
+
+/// Builds the example plug-in, which has the devices `npu:0` and `npu:1`.
+pub fn example_plugin() -> (TempDir, PathBuf) {
+    let folder = tempdir().unwrap();
+    let library = folder.path().join("libnpu.so");
+    let mut compiler = Command::new(env::var_os("CC").unwrap_or("cc".into()));
+    compiler.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../storage-privateuse"));
+    compiler.args(["-shared", "-fPIC", "-pthread", "-Iinclude", "examples/example_npu.c", "-o"]);
+    succeeds(compiler.arg(&library));
+    (folder, library)
 }

@@ -42,12 +42,12 @@ impl Consumer {
     /// Compares every byte with the file.
     pub fn verify(&self, path: &Path) -> Result<()> {
         const STEP: usize = 128 << 10;
-        let (entries, file) = (storage_checkpoint::inspect(path)?.entries, File::open(path)?);
+        let entries = storage_checkpoint::inspect(path)?.entries;
         let (held, listed) = (self.weights.len(), entries.len());
         ensure!(held == listed, "it holds {held} tensors and the file has {listed}");
         let (mut lent, mut stored) = (vec![0; STEP], vec![0; STEP]);
         for entry in entries {
-            let name = &entry.name;
+            let (name, file) = (&entry.name, File::open(&entry.file)?);
             let tensor = self.weights.get(name).with_context(|| format!("{name:?} is missing"))?;
             let is_alike = tensor.dtype() == entry.dtype && tensor.shape() == entry.shape;
             ensure!(is_alike, "{name:?} arrived as {tensor:?}");

@@ -30,7 +30,7 @@ pub(super) use worker::{WORKER_COMMAND, work};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
-    /// A safetensors file [default: a small generated model]
+    /// A safetensors file, a sharded index or a model folder [default: a small generated model]
     file: Option<PathBuf>,
     /// Where to load it; `tensorlend doctor` lists the devices
     #[arg(long, value_name = "D", default_value = "cpu")]

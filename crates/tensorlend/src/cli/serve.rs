@@ -1,0 +1,103 @@
+//! `tensorlend serve`.
+
+use std::io::Write;
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressStyle};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use storage_channel::Options;
+use storage_checkpoint::{Checkpoint, Loader};
+use storage_core::Device;
+use storage_core::process::lock;
+
+use super::units::{count, size, time};
+use crate::Server;
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// A safetensors file, a sharded index or a model folder
+    checkpoint: PathBuf,
+    /// Where clients attach
+    #[arg(long, value_name = "PATH")]
+    socket: PathBuf,
+    /// Where to load it; `tensorlend doctor` lists the devices
+    #[arg(long, value_name = "D", default_value = "cpu")]
+    device: String,
+    /// Admit clients of this user too; may be repeated
+    #[arg(long, value_name = "UID")]
+    allow_user: Vec<u32>,
+    /// Fail rather than load a device through host buffers, or give a client a copy
+    #[arg(long)]
+    strict: bool,
+}
+
+pub(super) fn run(arguments: &Arguments, out: &mut dyn Write) -> Result<()> {
+    let device: Device = arguments.device.parse()?;
+    // Each attach in progress takes a few descriptors.
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let signals = Arc::new(Mutex::new(Signals::new([SIGINT, SIGTERM])?));
+
+    // Before the load, so that a taken path costs none and early clients wait.
+    let options = Options::new().strict(arguments.strict);
+    let options = arguments.allow_user.iter().copied().fold(options, Options::allow_user);
+    let listener = options.listen(&arguments.socket)?;
+    let started = Instant::now();
+    let checkpoint = load(arguments, device, signals.clone())?;
+    let line = format!(
+        "ready: {}, {}, on {device} at {}; loaded in {}",
+        count(checkpoint.tensors.len(), "tensor"),
+        size(checkpoint.nbytes()),
+        listener.path().display(),
+        time(started.elapsed()),
+    );
+    let notes = notes(&checkpoint, device)?;
+    let _server = Server::start(listener, checkpoint)?;
+    // One write: whoever waits for `ready` may close the pipe after that line.
+    out.write_all(format!("{line}\n{notes}").as_bytes())?;
+    out.flush()?;
+    lock(&signals).forever().next();
+    Ok(())
+}
+
+/// The bar shows only where standard error is a terminal.
+fn load(arguments: &Arguments, device: Device, signals: Arc<Mutex<Signals>>) -> Result<Checkpoint> {
+    let template =
+        "loading {wide_bar} {binary_bytes}/{binary_total_bytes} {binary_bytes_per_sec} {eta}";
+    let bar = ProgressBar::no_length().with_style(ProgressStyle::with_template(template)?);
+    let shown = bar.clone();
+    let loader = Loader::new().device(device).sealed(true).strict(arguments.strict);
+    let loader = loader.progress(move |progress| {
+        shown.set_length(progress.total as u64);
+        shown.set_position(progress.done as u64);
+        lock(&signals)
+            .pending()
+            .next()
+            .map_or(ControlFlow::Continue(()), |_| ControlFlow::Break(()))
+    });
+    let outcome = loader.load(&arguments.checkpoint);
+    bar.finish_and_clear();
+    Ok(outcome?)
+}
+
+/// How a device was loaded, and what its clients must know.
+fn notes(checkpoint: &Checkpoint, device: Device) -> Result<String> {
+    let mut notes = String::new();
+    for transfer in checkpoint.transfers.iter().filter(|_| !device.is_host()) {
+        let reason = transfer.reason.as_ref().map_or(String::new(), |why| format!(" ({why})"));
+        notes += &format!("read {} by the {} path{reason}\n", size(transfer.bytes), transfer.path);
+    }
+    let best = device.routes()?.into_iter().find(|route| route.viable(device).is_ok());
+    match best.as_ref().map(|route| (route.name(), route.caveat())) {
+        Some((name, Some(caveat))) => notes += &format!("the route is {name}: {caveat}\n"),
+        Some(_) => {}
+        None => notes += "no route works for this device, so each client gets a copy\n",
+    }
+    Ok(notes)
+}

@@ -1,0 +1,23 @@
+//! Loading a checkpoint once, and lending it to every process that attaches.
+//!
+//! ```
+//! # use tensorlend::{Pool, Tensor};
+//! # let folder = tempfile::tempdir().unwrap();
+//! # let (model, socket) = (folder.path().join("m"), folder.path().join("s"));
+//! # tensorlend::save([("bias", Tensor::from_slice(&Pool::host(), &[0.5f32], &[1])?)], &model)?;
+//! let server = tensorlend::serve(&model, &socket)?;
+//!
+//! // In any process:
+//! let weights = tensorlend::attach(&socket)?.tensors;
+//! assert_eq!(weights["bias"].as_slice::<f32>()?, [0.5]);
+//! # Ok::<(), tensorlend::Error>(())
+//! ```
+
+mod client;
+mod protocol;
+mod server;
+mod status;
+
+pub use client::{Attached, Attacher, attach};
+pub use server::{Server, serve};
+pub use status::{Status, TensorInfo};

@@ -1,0 +1,45 @@
+//! What a client and a server say: one request, and its reply, as JSON payloads.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use storage_channel::Message;
+use storage_core::Tensor;
+
+use super::Status;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Request {
+    /// All the tensors, or the named ones.
+    Attach {
+        names: Option<Vec<String>>,
+    },
+    Status {},
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Reply {
+    /// Names the message's tensors. If any was copied, `Copied` follows.
+    Weights {
+        names: Vec<String>,
+        metadata: BTreeMap<String, String>,
+    },
+    Copied {
+        reason: String,
+    },
+    Status(Status),
+    Error {
+        reason: String,
+    },
+}
+
+pub(super) fn encode(
+    words: &impl Serialize,
+    tensors: Vec<Tensor>,
+) -> storage_channel::Result<Message> {
+    let payload = serde_json::to_vec(words)
+        .map_err(|cause| storage_core::Error::invalid("message", cause))?;
+    Ok(Message::new(payload, tensors))
+}

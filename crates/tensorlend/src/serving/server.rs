@@ -1,0 +1,163 @@
+//! The lending side. Each connection has a thread, so a stalled client delays only itself.
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+use std::{fmt, mem};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use storage_channel::{Connection, Error, Listener, Message};
+use storage_checkpoint::{Checkpoint, Loader};
+use storage_core::process::Generation;
+
+use super::Status;
+use super::protocol::{Reply, Request, encode};
+use crate::Result;
+
+/// After `accept` or a new thread has failed, as at the descriptor limit.
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+
+/// Loads `checkpoint` into sealed host memory and serves it at `socket`. For another device or
+/// other options, use [`Server::start`].
+pub fn serve(checkpoint: impl AsRef<Path>, socket: impl AsRef<Path>) -> Result<Server> {
+    // First, so that a taken path costs no load and early clients wait.
+    let listener = storage_channel::listen(socket)?;
+    Server::start(listener, Loader::new().sealed(true).load(checkpoint)?)
+}
+
+/// Lends a checkpoint to every process that [attaches](crate::attach), from background threads.
+///
+/// Dropping it removes the socket and ends the attaches in progress. Clients keep what they have.
+#[must_use = "dropping it stops the server"]
+pub struct Server {
+    shared: Arc<Shared>,
+    acceptor: Option<JoinHandle<()>>,
+    generation: Generation,
+}
+
+struct Shared {
+    checkpoint: Checkpoint,
+    attaches: AtomicU64,
+    /// An eventfd, readable once the server is dropped.
+    stop: OwnedFd,
+}
+
+impl Server {
+    /// Serves `checkpoint` to whoever `listener` admits. Load it [sealed](Loader::sealed), unless
+    /// the clients may be trusted not to write it.
+    pub fn start(listener: Listener, checkpoint: Checkpoint) -> Result<Self> {
+        let stop = eventfd(0, EventfdFlags::CLOEXEC)
+            .map_err(|cause| storage_core::Error::os("eventfd", cause))?;
+        let shared = Arc::new(Shared { checkpoint, attaches: AtomicU64::new(0), stop });
+        let theirs = shared.clone();
+        let acceptor = spawn(move || theirs.accept_all(&listener))?;
+        Ok(Self { shared, acceptor: Some(acceptor), generation: Generation::current() })
+    }
+
+    /// What it serves.
+    pub fn checkpoint(&self) -> &Checkpoint {
+        &self.shared.checkpoint
+    }
+
+    /// Its tensors, clients and memory.
+    pub fn status(&self) -> Status {
+        self.shared.status()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let Some(acceptor) = self.acceptor.take() else { return };
+        // A forked child has no such thread, and must not stop its parent's.
+        if !self.generation.is_current() {
+            return mem::forget(acceptor);
+        }
+        if rustix::io::write(&self.shared.stop, &1u64.to_ne_bytes()).is_ok() {
+            let _ = acceptor.join();
+        }
+    }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Server({})", self.shared.checkpoint.path.display())
+    }
+}
+
+fn spawn(body: impl FnOnce() + Send + 'static) -> storage_core::Result<JoinHandle<()>> {
+    let builder = thread::Builder::new().name("tensorlend-serve".into());
+    builder.spawn(body).map_err(|cause| storage_core::Error::os("starting a thread", cause))
+}
+
+impl Shared {
+    fn status(&self) -> Status {
+        Status::of(&self.checkpoint, self.attaches.load(Relaxed))
+    }
+
+    fn accept_all(self: Arc<Self>, listener: &Listener) {
+        let mut open: Vec<Weak<Connection>> = Vec::new();
+        while self.wait_for_client(listener) {
+            let connection = match listener.accept_timeout(Duration::ZERO) {
+                Ok(connection) => Arc::new(connection),
+                Err(Error::Timeout) => continue,
+                Err(_) => {
+                    thread::sleep(RETRY_PAUSE);
+                    continue;
+                }
+            };
+            open.retain(|earlier| earlier.strong_count() > 0);
+            open.push(Arc::downgrade(&connection));
+            let (shared, theirs) = (self.clone(), connection.clone());
+            let work =
+                move || shared.answer(&theirs).unwrap_or_else(|reason| refuse(&theirs, reason));
+            if let Err(cause) = spawn(work) {
+                refuse(&connection, cause.to_string());
+            }
+        }
+        open.iter().filter_map(Weak::upgrade).for_each(|connection| connection.close());
+    }
+
+    /// False once the server is dropped.
+    fn wait_for_client(&self, listener: &Listener) -> bool {
+        let Ok(socket) = listener.poll_fd() else { return false };
+        let mut both =
+            [PollFd::new(&self.stop, PollFlags::IN), PollFd::new(&socket, PollFlags::IN)];
+        let _ = poll(&mut both, None);
+        both[0].revents().is_empty()
+    }
+
+    /// An error is for the client to read.
+    fn answer(&self, connection: &Connection) -> Result<(), String> {
+        let failed = |cause: Error| cause.to_string();
+        let request = serde_json::from_slice(&connection.recv().map_err(failed)?.payload)
+            .map_err(|cause| format!("it does not know the request: {cause}"))?;
+        let say = |reply| connection.send(&encode(&reply, Vec::new())?).map(drop);
+        let names = match request {
+            Request::Status {} => return say(Reply::Status(self.status())).map_err(failed),
+            Request::Attach { names } => names,
+        };
+        let receipt = connection.send(&self.weights(names)?).map_err(failed)?;
+        self.attaches.fetch_add(1, Relaxed);
+        let Some(copy) = receipt.copies.into_iter().next() else { return Ok(()) };
+        say(Reply::Copied { reason: copy.reason }).map_err(failed)
+    }
+
+    fn weights(&self, names: Option<Vec<String>>) -> Result<Message, String> {
+        let Checkpoint { tensors, metadata, .. } = &self.checkpoint;
+        let names = names.unwrap_or_else(|| tensors.keys().cloned().collect());
+        let find =
+            |name| tensors.get(name).cloned().ok_or_else(|| format!("it has no tensor {name:?}"));
+        let chosen = names.iter().map(find).collect::<Result<_, _>>()?;
+        let reply = Reply::Weights { names, metadata: metadata.clone() };
+        encode(&reply, chosen).map_err(|cause| cause.to_string())
+    }
+}
+
+/// The client may be gone, and then nobody needs to know.
+fn refuse(connection: &Connection, reason: String) {
+    let _ = encode(&Reply::Error { reason }, Vec::new()).and_then(|it| connection.try_send(&it));
+}
