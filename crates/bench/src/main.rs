@@ -2,6 +2,7 @@
 //!
 //! A group of cases is a module with a [`Group`], listed in [`GROUPS`].
 
+mod checkpoint;
 mod handoff;
 mod report;
 mod suite;
@@ -15,7 +16,7 @@ use serde_json::Value;
 
 use suite::Suite;
 
-const GROUPS: &[Group] = &[handoff::GROUP];
+const GROUPS: &[Group] = &[handoff::GROUP, checkpoint::GROUP];
 
 /// Cases that belong together.
 struct Group {

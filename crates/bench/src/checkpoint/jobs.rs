@@ -1,0 +1,87 @@
+//! What one fresh process measures.
+
+use std::fs::{self, File};
+use std::hint::black_box;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use memmap2::MmapMut;
+use rustix::fs::OFlags;
+use serde::{Deserialize, Serialize};
+use tensorlend::{Tensor, attach, load, save};
+
+const PAGE: usize = 4096;
+const READ: usize = 4 << 20;
+pub const MIB: f64 = (1 << 20) as f64;
+
+#[derive(Serialize, Deserialize)]
+pub enum Job {
+    Load(PathBuf),
+    PeakMemory(PathBuf),
+    Attach(PathBuf),
+    Save { model: PathBuf, to: PathBuf },
+    Read { model: PathBuf, threads: usize, is_direct: bool },
+}
+
+impl Job {
+    /// Milliseconds, or MiB of memory.
+    pub fn run(self) -> Result<f64> {
+        match self {
+            Self::Load(model) => timed(|| touched(load(model)?.tensors)),
+            Self::Attach(socket) => timed(|| touched(attach(socket)?.tensors)),
+            Self::PeakMemory(model) => touched(load(model)?.tensors).and_then(|_| peak_memory()),
+            Self::Save { model, to } => {
+                let tensors = load(model)?.tensors;
+                timed(|| Ok(save(&tensors, to)?))
+            }
+            Self::Read { model, threads, is_direct } => timed(|| read(&model, threads, is_direct)),
+        }
+    }
+}
+
+/// What `work` returns is dropped after the clock has stopped.
+fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<f64> {
+    let start = Instant::now();
+    let _outcome = work()?;
+    Ok(start.elapsed().as_secs_f64() * 1e3)
+}
+
+type Tensors = std::collections::BTreeMap<String, Tensor>;
+
+fn touched(tensors: Tensors) -> Result<Tensors> {
+    let mut sum = 0;
+    for tensor in tensors.values() {
+        sum += tensor.as_bytes()?.iter().step_by(PAGE).map(|&byte| u64::from(byte)).sum::<u64>();
+    }
+    ensure!(black_box(sum) > 0, "the weights are all zero");
+    Ok(tensors)
+}
+
+fn peak_memory() -> Result<f64> {
+    let status = fs::read_to_string("/proc/self/status")?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).context("no VmHWM")?;
+    Ok(line.trim_end_matches("kB").trim().parse::<f64>()? * 1024.0 / MIB)
+}
+
+/// Reads the file into one small buffer for each thread, and keeps nothing.
+fn read(model: &Path, threads: usize, is_direct: bool) -> Result<()> {
+    let flags = if is_direct { OFlags::DIRECT } else { OFlags::empty() };
+    let file = File::options().read(true).custom_flags(flags.bits() as i32).open(model)?;
+    let next = AtomicU64::new(0);
+    let drain = || -> Result<()> {
+        let mut buffer = MmapMut::map_anon(READ)?;
+        while file.read_at(&mut buffer, next.fetch_add(READ as u64, Relaxed))? > 0 {}
+        Ok(())
+    };
+    thread::scope(|scope| {
+        let readers: Vec<_> = (0..threads).map(|_| scope.spawn(drain)).collect();
+        readers
+            .into_iter()
+            .try_for_each(|reader| reader.join().ok().context("a reader panicked")?)
+    })
+}

@@ -1,0 +1,99 @@
+//! Loading, attaching and saving GPT-2, beside safetensors with torch and plain reads.
+
+mod jobs;
+mod setup;
+
+use std::cell::OnceCell;
+use std::path::Path;
+
+use anyhow::Result;
+
+use crate::Group;
+use crate::report::Target::{SlowdownAtMost, SpeedupAtLeast};
+use crate::suite::{Case, Reading, Suite, Unit};
+use crate::worker::Crew;
+use jobs::{Job, MIB};
+use setup::Setup;
+
+pub const GROUP: Group = Group {
+    name: "checkpoint",
+    run,
+    work: |job| Ok(serde_json::from_value::<Job>(job)?.run()?.into()),
+};
+
+const MS: Unit = Unit::Cost("ms");
+const MODEL: &str = "GPT-2, or TENSORLEND_BENCH_MODEL";
+const PYTHON: &str = "torch and safetensors, which `cargo xtask bench` sets up";
+const SHARE: &str = "load_file + share_memory_";
+
+fn measure(job: Job) -> Result<Reading> {
+    let mut crew = Crew::default();
+    crew.start(&GROUP, None, job)?;
+    Ok(crew.finish::<f64>()?.into())
+}
+
+fn read(model: &Path, threads: usize, is_direct: bool) -> Result<Reading> {
+    measure(Job::Read { model: model.into(), threads, is_direct })
+}
+
+fn run(suite: &mut Suite) -> Result<()> {
+    let setup = &Setup::new();
+    let peer = |arguments: &[&Path]| -> Result<Reading> {
+        Ok(setup.python(include_str!("peers.py"), arguments)?.parse::<f64>()?.into())
+    };
+    let warm_load = || measure(Job::Load(setup.warm()?.into()));
+    let has_huge_pages = storage_core::host::huge_pages().is_ok();
+    let speedup = |with, without| Some(SpeedupAtLeast(if has_huge_pages { with } else { without }));
+
+    suite.run(
+        Case::new("checkpoint load, filled, warm", MS, warm_load)
+            .peer(SHARE, speedup(2.5, 1.5), || peer(&["load".as_ref(), setup.warm()?]))
+            .floor("read", || read(setup.warm()?, 2, false))
+            .needs(PYTHON, setup.has_python()),
+    );
+
+    // Within the target of each is within that of the best.
+    let near = Some(SlowdownAtMost(1.15));
+    suite.run(
+        Case::new("checkpoint load, filled, cold", MS, || measure(Job::Load(setup.cold()?.into())))
+            .peer("read, 1 thread", near, || read(setup.cold()?, 1, false))
+            .peer("read, 2 threads", near, || read(setup.cold()?, 2, false))
+            .peer("O_DIRECT read, 4 threads", near, || read(setup.cold()?, 4, true))
+            .needs(MODEL, setup.has_model()),
+    );
+
+    let file_size = || Ok((setup.warm()?.metadata()?.len() as f64 / MIB).into());
+    let peak = || measure(Job::PeakMemory(setup.warm()?.into()));
+    suite.run(
+        Case::new("checkpoint load, filled, peak memory", Unit::Cost("MiB"), peak)
+            .peer("the file's size", Some(SlowdownAtMost(1.1)), file_size)
+            .needs(MODEL, setup.has_model()),
+    );
+
+    let (folder, server) = (tempfile::tempdir()?, OnceCell::new());
+    let attach = || {
+        let socket = folder.path().join("socket");
+        if server.get().is_none() {
+            let _ = server.set(tensorlend::serve(setup.warm()?, &socket)?);
+        }
+        measure(Job::Attach(socket))
+    };
+    suite.run(
+        Case::new("checkpoint attach", MS, attach)
+            .peer("tensorlend's warm load", speedup(30.0, 5.0), warm_load)
+            .needs(MODEL, setup.has_model()),
+    );
+    drop(server);
+
+    let saving = |save: &dyn Fn(&Path, &Path) -> Result<Reading>| {
+        save(setup.warm()?, &setup.scratch()?.path().join("model.safetensors"))
+    };
+    let ours = || saving(&|model, to| measure(Job::Save { model: model.into(), to: to.into() }));
+    let theirs = || saving(&|model, to| peer(&["save".as_ref(), model, to]));
+    suite.run(
+        Case::new("checkpoint save, filled", MS, ours)
+            .peer("save_file + fsync", Some(SpeedupAtLeast(1.0)), theirs)
+            .needs(PYTHON, setup.has_python()),
+    );
+    Ok(())
+}
