@@ -1,0 +1,73 @@
+//! The back end, as the core sees it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use storage_core::backend::{self, Backend, DeviceInfo, Fence, Memory, Route};
+use storage_core::{Device, Error, Result, Stream};
+
+use crate::driver::is_out_of_memory;
+use crate::routes::{self, Kind};
+use crate::{Gpu, NAME, reaper, streams};
+
+/// Registers the back end, unless it is there already. This does not start the driver.
+pub fn register() -> Result<()> {
+    backend::register(Cuda).or_else(|error| backend::backend(NAME).map(drop).or(Err(error)))
+}
+
+/// The GPU that this process sees as `ordinal`, or why there is none. Registers the back end.
+pub fn device(ordinal: usize) -> Result<Device> {
+    register()?;
+    let device = format!("{NAME}:{ordinal}").parse()?;
+    Gpu::of(device).map(|_| device)
+}
+
+struct Cuda;
+
+impl Backend for Cuda {
+    fn name(&self) -> &str {
+        NAME
+    }
+
+    fn devices(&self) -> Result<Vec<DeviceInfo>> {
+        let gpus = Gpu::all()?;
+        routes::check_setting()?;
+        Ok(gpus.iter().map(|gpu| gpu.info.clone()).collect())
+    }
+
+    fn routes(&self) -> Vec<Arc<dyn Route>> {
+        Kind::ALL.map(|kind| Arc::new(kind) as _).into()
+    }
+
+    fn allocate(&self, device: Device, len: usize, route: Option<&str>) -> Result<Box<dyn Memory>> {
+        let gpu = Gpu::of(device)?;
+        if len > gpu.info.memory {
+            let reason = format!("{len} bytes are more than the {} of {device}", gpu.info.memory);
+            return Err(Error::invalid("size", reason));
+        }
+        let allocate = || routes::allocate(gpu, len, route);
+        allocate().or_else(|error| {
+            if !is_out_of_memory(&error) {
+                return Err(error);
+            }
+            // A pool gives up its empty segments just before it asks for a larger one.
+            reaper::catch_up();
+            allocate()
+        })
+    }
+
+    fn synchronize(&self, device: Device, stream: Stream) -> Result<()> {
+        let stream = streams::resolve(Gpu::of(device)?, stream)?;
+        Ok(stream.map_or(Ok(()), |stream| stream.synchronize())?)
+    }
+
+    fn record(&self, device: Device, stream: Stream) -> Result<Option<Box<dyn Fence>>> {
+        Ok(Some(Box::new(streams::fence(Gpu::of(device)?, stream)?)))
+    }
+
+    /// A dying process closes its descriptors in no set order, so its lease may end before the
+    /// kernel module has stopped its work. NVIDIA documents no bound.
+    fn dead_holder_delay(&self) -> Duration {
+        Duration::from_secs(1)
+    }
+}

@@ -1,0 +1,117 @@
+//! Memory on a GPU, wherever it came from.
+#![allow(unsafe_code, reason = "implements `Memory` over device addresses")]
+
+use std::any::Any;
+use std::sync::Mutex;
+
+use storage_core::backend::Memory;
+use storage_core::process::lock;
+use storage_core::{Device, Error, Result, Storage};
+
+use crate::routes::{ipc, vmm};
+use crate::{Gpu, staging};
+
+pub(crate) enum Source {
+    Vmm(vmm::Mapped),
+    /// From `cuMemAlloc`, or adopted.
+    Own(ipc::Own),
+    Opened(ipc::Opened),
+}
+
+pub(crate) struct DeviceMemory {
+    pub gpu: &'static Gpu,
+    pub address: u64,
+    pub size: usize,
+    pub source: Source,
+    /// The other GPUs that may use it.
+    peers: Mutex<Vec<u32>>,
+}
+
+impl DeviceMemory {
+    /// `source` must keep the range valid.
+    pub fn new(gpu: &'static Gpu, address: u64, size: usize, source: Source) -> Self {
+        Self { gpu, address, size, source, peers: Mutex::default() }
+    }
+
+    pub fn of(memory: &dyn Memory) -> Option<&Self> {
+        (memory as &dyn Any).downcast_ref()
+    }
+
+    fn check_usable(&self) -> Result<()> {
+        match &self.source {
+            Source::Opened(opened) => opened.check_exporter(),
+            Source::Vmm(_) | Source::Own(_) => Ok(()),
+        }
+    }
+
+    fn locate(&self, offset: usize, len: usize) -> Result<u64> {
+        Error::check_bounds(offset, len, self.size)?;
+        self.check_usable().map(|()| self.address + offset as u64)
+    }
+
+    fn admit(&self, peer: &Gpu) -> Result<()> {
+        let (ours, theirs) = (self.gpu.context()?, peer.context()?);
+        let mut peers = lock(&self.peers);
+        if peers.contains(&peer.index) {
+            return Ok(());
+        }
+        if !peer.hardware.can_access(self.gpu.hardware)? {
+            let reason = format!("{peer:?} cannot reach {:?}; copy the tensor", self.gpu);
+            return Err(Error::unavailable("peer access", reason));
+        }
+        match &self.source {
+            Source::Vmm(mapped) => mapped.allow(peer)?,
+            Source::Own(_) | Source::Opened(_) => theirs.enable_peer(ours)?,
+        }
+        peers.push(peer.index);
+        Ok(())
+    }
+}
+
+// SAFETY: the size is fixed, and there is no host pointer.
+unsafe impl Memory for DeviceMemory {
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        // SAFETY: `locate` has checked the range.
+        unsafe { staging::read(self.gpu, self.locate(offset, into.len())?, into) }
+    }
+
+    fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
+        // SAFETY: `locate` has checked the range, and the core who may write it.
+        unsafe { staging::write(self.gpu, self.locate(offset, from.len())?, from) }
+    }
+
+    fn device_address(&self) -> Option<u64> {
+        Some(self.address)
+    }
+
+    fn outlives_exporter(&self) -> bool {
+        matches!(self.source, Source::Vmm(_))
+    }
+
+    fn close_descriptors(&mut self) {
+        if let Source::Vmm(mapped) = &mut self.source {
+            mapped.close_descriptor();
+        }
+    }
+}
+
+/// Readies `memory`, which is on a CUDA device, for work that runs on `user`.
+pub(crate) fn prepare_for(memory: &dyn Memory, user: &Gpu) -> Result<()> {
+    // Mapped host memory is registered for every GPU.
+    let Some(memory) = DeviceMemory::of(memory) else { return Ok(()) };
+    memory.check_usable()?;
+    if user.index == memory.gpu.index { Ok(()) } else { memory.admit(user) }
+}
+
+/// Lets kernels on `device` use `storage`, which is on another GPU, at its
+/// [`device_address`](Storage::device_address). It is an error where the two have no peer access.
+/// A [`View`](crate::View) does this by itself.
+pub fn enable_peer_access(storage: &Storage, device: Device) -> Result<()> {
+    Gpu::of(storage.device())?;
+    // SAFETY: no byte is touched.
+    prepare_for(unsafe { storage.memory() }?.0, Gpu::of(device)?)
+}

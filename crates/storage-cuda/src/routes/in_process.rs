@@ -1,0 +1,30 @@
+//! Between two ends in one process nothing needs exporting: the core finds its own segment.
+
+use std::hash::{BuildHasher, RandomState};
+
+use storage_core::backend::{Exported, Memory};
+use storage_core::process::PerProcess;
+use storage_core::{Error, Result};
+
+/// Random, since process ids repeat across namespaces.
+pub(super) fn identity() -> &'static [u8] {
+    static IDENTITY: PerProcess<[u64; 2]> = PerProcess::new();
+    bytemuck::bytes_of(IDENTITY.get_or_init(|| [0, 1].map(|it| RandomState::new().hash_one(it))))
+}
+
+pub(super) fn check(peer_facts: Option<&[u8]>) -> Result<()> {
+    match peer_facts {
+        Some(facts) if facts == identity() => Ok(()),
+        Some(_) => Err(Error::not_lendable("the ends are in different processes")),
+        None => Err(Error::not_lendable("the receiver may be another process")),
+    }
+}
+
+pub(super) fn export(memory: &dyn Memory, importer: Option<&[u8]>) -> Result<Exported> {
+    check(importer)?;
+    if memory.outlives_exporter() {
+        // Its pool may drop it while the message is unread, and nothing could bring it back.
+        return Err(Error::not_lendable("the memory was allocated for another route"));
+    }
+    Ok(Exported::default())
+}

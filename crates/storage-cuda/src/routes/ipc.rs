@@ -1,0 +1,193 @@
+//! `cuda-ipc`: a legacy handle names a whole allocation, and an offset the range in it.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::sync::{Condvar, Mutex, PoisonError};
+
+use once_cell::sync::OnceCell;
+use storage_core::backend::{Exported, Memory};
+use storage_core::process::lock;
+use storage_core::transport::{Reader, Writer};
+use storage_core::{Error, Result};
+
+use super::{Outlook, is_shortage, reason_of};
+use crate::driver::{IpcHandle, IpcMapping};
+use crate::gpu::GRANULARITY;
+use crate::lifeline::{Hold, Keeper, lifeline};
+use crate::memory::{DeviceMemory, Source};
+use crate::reaper::{Deferred, dispose};
+use crate::{Gpu, IPC_ROUTE};
+
+/// A range as other processes know it.
+struct Name {
+    handle: IpcHandle,
+    offset: u64,
+    hold: Hold,
+}
+
+impl Name {
+    fn export(&self) -> Result<Exported> {
+        let mut bytes = Vec::new();
+        bytes.put_bytes(&self.handle);
+        bytes.put(self.offset);
+        Ok(Exported::new(bytes, vec![self.hold.duplicate()?]))
+    }
+}
+
+/// Memory of this process. Once exported, it stays until every importer has closed it.
+pub(crate) struct Own {
+    owner: Option<Box<dyn Send + Sync>>,
+    exported: OnceCell<(Name, Keeper)>,
+}
+
+impl Drop for Own {
+    fn drop(&mut self) {
+        let owner = self.owner.take();
+        match self.exported.take() {
+            Some((name, keeper)) => {
+                drop(name);
+                keeper.dispose_when_let_go(owner);
+            }
+            None => dispose(owner),
+        }
+    }
+}
+
+/// `owner` must keep the range valid.
+pub(crate) fn own(
+    gpu: &'static Gpu,
+    address: u64,
+    len: usize,
+    owner: Box<dyn Send + Sync>,
+) -> DeviceMemory {
+    let own = Own { owner: Some(owner), exported: OnceCell::new() };
+    DeviceMemory::new(gpu, address, len, Source::Own(own))
+}
+
+pub(super) fn allocate(gpu: &'static Gpu, len: usize) -> Result<DeviceMemory> {
+    let allocation = gpu.context()?.allocate(len)?;
+    Ok(own(gpu, allocation.address, len, Box::new(allocation)))
+}
+
+fn name(memory: &DeviceMemory) -> Result<(Name, Keeper)> {
+    let context = memory.gpu.context()?;
+    let refused = |error| if is_shortage(&error) { error } else { unlendable(reason_of(error)) };
+    let whole = context.allocation_around(memory.address).map_err(|it| refused(it.into()))?;
+    let handle = context.export_allocation(whole.start).map_err(|fault| {
+        let is_other_kind = !memory.gpu.is_integrated()
+            && context.is_ipc_capable(whole.start).is_ok_and(|is_capable| !is_capable);
+        match is_other_kind {
+            true => unlendable(format!("the memory is not from cuMemAlloc ({fault})")),
+            false => refused(fault.into()),
+        }
+    })?;
+    if memory.address + memory.size as u64 > whole.end {
+        return Err(unlendable("the memory spans several allocations".into()));
+    }
+    let (keeper, hold) = lifeline()?;
+    Ok((Name { handle, offset: memory.address - whole.start, hold }, keeper))
+}
+
+fn unlendable(reason: String) -> Error {
+    Error::NotLendable { reason }
+}
+
+pub(super) fn export(memory: &dyn Memory) -> Result<Exported> {
+    match DeviceMemory::of(memory).map(|memory| (memory, &memory.source)) {
+        Some((memory, Source::Own(own))) => {
+            own.exported.get_or_try_init(|| name(memory))?.0.export()
+        }
+        Some((_, Source::Opened(opened))) => {
+            opened.check_exporter()?;
+            opened.0.name.export()
+        }
+        _ => Err(Error::not_lendable("the memory was not allocated for this route")),
+    }
+}
+
+pub(super) fn trial(gpu: &'static Gpu) -> Result<Outlook> {
+    export(&allocate(gpu, GRANULARITY)?)?;
+    // A process cannot open its own handle, and some Jetsons fail only there.
+    Ok(if gpu.is_integrated() { Outlook::Doubtful } else { Outlook::Good })
+}
+
+/// The allocations that are open, with their users. Some drivers refuse a second open, and several
+/// adopted ranges may lie in one allocation. An entry without a mapping is being closed.
+static OPEN: Mutex<BTreeMap<IpcHandle, Option<(IpcMapping, usize)>>> = Mutex::new(BTreeMap::new());
+static CLOSED: Condvar = Condvar::new();
+
+/// One user of an entry in [`OPEN`]. The hold goes after the close, as fields do.
+struct User {
+    name: Name,
+}
+
+impl User {
+    /// Returns the allocation's address too.
+    fn open(gpu: &Gpu, name: Name) -> Result<(Self, u64)> {
+        let context = gpu.context()?;
+        let is_closing = |open: &mut BTreeMap<_, _>| matches!(open.get(&name.handle), Some(None));
+        let mut open =
+            CLOSED.wait_while(lock(&OPEN), is_closing).unwrap_or_else(PoisonError::into_inner);
+        let (mapping, users) = match open.remove(&name.handle).flatten() {
+            Some(known) => known,
+            None => (context.open_allocation(name.handle)?, 0),
+        };
+        let address = mapping.address;
+        open.insert(name.handle, Some((mapping, users + 1)));
+        Ok((Self { name }, address))
+    }
+}
+
+impl Drop for User {
+    fn drop(&mut self) {
+        let is_last = |(_, users): &mut (IpcMapping, usize)| {
+            *users -= 1;
+            *users == 0
+        };
+        let last = lock(&OPEN).get_mut(&self.name.handle).and_then(|entry| entry.take_if(is_last));
+        if let Some(last) = last {
+            // The close can wait for the device, so other handles must not wait for it.
+            drop(last);
+            lock(&OPEN).remove(&self.name.handle);
+            CLOSED.notify_all();
+        }
+    }
+}
+
+/// Memory of another process.
+pub(crate) struct Opened(Deferred<User>);
+
+impl Opened {
+    pub fn check_exporter(&self) -> Result<()> {
+        check_exporter(&self.0.name.hold)
+    }
+}
+
+fn check_exporter(hold: &Hold) -> Result<()> {
+    if hold.is_exporter_dead() {
+        let reason = format!("it came by {IPC_ROUTE}, and the process that allocated it has ended");
+        return Err(Error::unavailable("the memory", reason));
+    }
+    Ok(())
+}
+
+pub(super) fn import(
+    gpu: &'static Gpu,
+    size: usize,
+    bytes: &[u8],
+    hold: OwnedFd,
+) -> Result<DeviceMemory> {
+    let mut reader = Reader::new(bytes, "CUDA handle");
+    let (handle, offset) = (reader.get_array()?, reader.get::<u64>()?);
+    reader.finish()?;
+    let hold = Hold::from_peer(hold)?;
+    check_exporter(&hold)?;
+    let (user, base) = User::open(gpu, Name { handle, offset, hold })?;
+    let opened = Opened(Deferred::new(user));
+    let room = gpu.context()?.allocation_around(base)?.end.saturating_sub(base);
+    if offset.checked_add(size as u64).is_none_or(|end| end > room) {
+        let reason = format!("{size} bytes at offset {offset} of an allocation of {room}");
+        return Err(Error::malformed("CUDA handle", reason));
+    }
+    Ok(DeviceMemory::new(gpu, base + offset, size, Source::Opened(opened)))
+}
