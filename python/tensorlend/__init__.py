@@ -3,6 +3,7 @@
 This package needs neither torch nor NumPy. `tensorlend.torch` has what is particular to torch.
 """
 
+from ._checkpoints import Checkpoint, Transfer, attach, load, save
 from ._devices import DeviceInfo, devices, load_plugin
 from ._errors import (
     BudgetError,
@@ -31,7 +32,6 @@ from ._native import (
     default_pool,
     empty,
     listen,
-    load,
     pipe,
     set_default_pool,
     stats,
@@ -42,6 +42,7 @@ from ._reports import Copy, Route
 
 __all__ = [
     "BudgetError",
+    "Checkpoint",
     "CheckpointFormatError",
     "ClosedError",
     "Connection",
@@ -60,9 +61,11 @@ __all__ = [
     "Route",
     "Tensor",
     "TimedOutError",
+    "Transfer",
     "UnsupportedError",
     "__version__",
     "adopt",
+    "attach",
     "backends",
     "connect",
     "default_pool",
@@ -72,6 +75,7 @@ __all__ = [
     "load",
     "load_plugin",
     "pipe",
+    "save",
     "set_default_pool",
     "stats",
     "tensor",

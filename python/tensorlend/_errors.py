@@ -37,7 +37,7 @@ class BudgetError(LimitError, MemoryError):
 
 
 class CopyRefusedError(Error):
-    """A strict connection would have had to copy a tensor."""
+    """A strict connection or call would have had to copy a tensor."""
 
 
 class PeerError(Error):
@@ -49,7 +49,7 @@ class CheckpointFormatError(Error, ValueError):
 
 
 class CopyWarning(UserWarning):
-    """Frozen memory was copied for a library that might have written to it."""
+    """Frozen memory was copied: it could not be lent, or a library might have written to it."""
 
 
 def os_error(errno: int | None, text: str) -> OSError:

@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import functools
 import os
+import subprocess
+import sys
 import tempfile
 import threading
 from pathlib import Path
@@ -47,6 +49,19 @@ def build_plugin():
     flags = ["-shared", "-fPIC", "-pthread", f"-I{PRIVATEUSE}/include", "-o", library]
     run(os.environ.get("CC", "cc"), *flags, PRIVATEUSE / "examples/example_npu.c")
     return str(library)
+
+
+@contextlib.contextmanager
+def serving(checkpoint, *options):
+    """Give the socket and the process of a server that is ready."""
+    socket = Path(checkpoint).with_suffix(".sock")
+    command = [sys.executable, "-m", "tensorlend", "serve", checkpoint, "--socket", socket]
+    with subprocess.Popen([*command, *options], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout.readline().startswith("ready")
+            yield socket, server
+        finally:
+            server.kill()
 
 
 def filled(data, device, **options):

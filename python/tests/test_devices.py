@@ -11,7 +11,7 @@ import pytest
 
 import tensorlend as tl
 from device_support import Npu, apart, build_plugin, filled
-from support import PATIENCE, child, python, run, wait_until
+from support import PATIENCE, child, examples_in, python, run, wait_until
 
 DATA = bytes(range(256)) * 16
 
@@ -235,3 +235,8 @@ def test_arrays_reach_a_device_and_come_back_by_copies(plugin, device):
 def test_host_memory_cannot_be_adopted():
     with pytest.raises(tl.InvalidError, match="makes a copy"):
         tl.adopt(np.zeros(3))
+
+
+def test_the_example_in_the_manual_runs():
+    (example,) = examples_in("docs/python-devices.md")
+    assert "vulkan-ipc" in run(*python(example)).stdout

@@ -9,7 +9,7 @@ import torch
 import tensorlend as tl
 import tensorlend.torch as tlt
 import tensorlend.torch.multiprocessing as mp
-from device_support import apart, build_plugin, filled
+from device_support import apart, build_plugin, filled, serving
 from support import PATIENCE, child, wait_until
 
 # Older releases have no back ends in Python.
@@ -171,6 +171,21 @@ def test_loader_workers_yield_device_batches(plugin):
 def test_a_device_without_an_index_is_the_current_one(plugin):
     set_up(plugin).device = 1
     assert str(tlt.empty(1, device="acme").device) == "acme:1"
+
+
+@apart
+def test_checkpoints_are_saved_loaded_and_attached_on_the_device(plugin, tmp_path):
+    vendor, path = set_up(plugin), tmp_path / "model.safetensors"
+    weight = on_device([0.0, 0.0])
+    vendor.stream = vendor.npu.stream()
+    tlt.save({"weight": weight.fill_(3)}, path)
+    assert tlt.load(path, "acme:1")["weight"].cpu().tolist() == [3, 3]
+    with serving(path, "--device=npu:1", f"--plugin={plugin}") as (socket, _):
+        with pytest.warns(tl.CopyWarning, match="alias=True"):
+            tlt.attach(socket)["weight"].copy_(torch.zeros(2))
+        alias = tlt.attach(socket, alias=True, strict=True)["weight"]
+    assert tl.view(alias).route == "npu-ipc"
+    assert (str(alias.device), alias.cpu().tolist()) == ("acme:1", [3, 3])
 
 
 def expect_a_plain_tensor(end):

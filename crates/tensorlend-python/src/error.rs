@@ -88,8 +88,12 @@ impl IntoException for CheckpointError {
     fn into_exception(self) -> PyErr {
         let text = self.to_string();
         match self {
-            Self::Read { cause, .. } => os_error(&cause, text),
-            Self::Storage { cause, .. } => core_exception(&cause, text),
+            Self::Read { cause, .. } | Self::Write { cause, .. } => os_error(&cause, text),
+            Self::Storage { cause, .. } | Self::Unsaved { cause, .. } => {
+                core_exception(&cause, text)
+            }
+            Self::NoTensor { .. } => InvalidError::new_err(text),
+            Self::Fallback { .. } => CopyRefusedError::new_err(text),
             _ => CheckpointFormatError::new_err(text),
         }
     }

@@ -7,7 +7,7 @@
 //! | `object` | Python objects to and from the object encoding |
 //! | `interop` | Tensors to and from torch, NumPy and DLPack |
 //! | `devices` | Devices as Python, torch and DLPack name them |
-//! | `checkpoint` | Loading safetensors |
+//! | `checkpoint` | Loading, saving and attaching safetensors |
 //! | `blocking`, `error`, `stats` | Waiting without the GIL, exceptions, counters |
 
 mod blocking;
@@ -39,7 +39,7 @@ mod native {
         queue::{QueueReceiver, QueueSender, descriptors_of, queue, queue_message},
     };
     #[pymodule_export]
-    use crate::checkpoint::load;
+    use crate::checkpoint::{attach, load, save};
     #[pymodule_export]
     use crate::devices::{
         adoption::adopt,

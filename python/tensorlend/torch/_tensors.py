@@ -1,6 +1,5 @@
 """torch tensors in memory that can be lent."""
 
-import os
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -43,13 +42,3 @@ def as_tensor(tensor: Tensor, *, alias: bool = False) -> torch.Tensor:
         tensor = _native.tensor(tensor)
     view: torch.Tensor = _native.to_torch(tensor)
     return view
-
-
-def load(
-    path: str | os.PathLike[str],
-    device: torch.device | str | None = None,
-    *,
-    pool: Pool | None = None,
-) -> dict[str, torch.Tensor]:
-    """Read a safetensors checkpoint into memory that can be lent, and give its tensors by name."""
-    return {name: as_tensor(lent) for name, lent in _native.load(path, device, pool=pool).items()}

@@ -20,7 +20,7 @@ use crate::pool::{self, Pool};
 use crate::{blocking, devices};
 
 /// The options of an end, from a call's keyword arguments.
-fn options(keywords: Option<&Bound<'_, PyDict>>) -> PyResult<Options> {
+pub fn options(keywords: Option<&Bound<'_, PyDict>>) -> PyResult<Options> {
     let mut options = Options::new().interruptible(true).pool(pool::default_for(Device::CPU)?);
     for (name, value) in keywords.into_iter().flatten() {
         options = match name.extract::<String>()?.as_str() {

@@ -53,6 +53,16 @@ impl Source {
         }
     }
 
+    /// The tensor, with device memory that is not ours as its back end knows it, for file I/O.
+    pub fn into_plain_tensor(self) -> PyResult<storage_core::Tensor> {
+        match self {
+            Self::Foreign(foreign) if !foreign.layout().device.is_host() => {
+                foreign.lent().map_or_else(|| foreign.into_adopted(), Ok)
+            }
+            other => other.into_tensor(),
+        }
+    }
+
     /// The tensor, in private storage if its memory is not ours.
     pub fn into_tensor(self) -> PyResult<storage_core::Tensor> {
         match self {

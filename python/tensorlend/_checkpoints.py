@@ -1,0 +1,127 @@
+"""Checkpoints in the safetensors format: from a disk, to a disk, and from a server."""
+
+import collections
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from . import _native
+from ._errors import CopyRefusedError, CopyWarning, UnsupportedError
+from ._native import Pool, Tensor
+
+Value = TypeVar("Value")
+Path = str | os.PathLike[str]
+Progress = Callable[[int, int], object]
+
+
+class Transfer(NamedTuple):
+    """Bytes that went between a file and memory in one way."""
+
+    path: str
+    """`host`, `direct`, `compatibility`, `unknown` or `fallback`."""
+    nbytes: int
+    """How many."""
+    reason: str | None
+    """Why they took no better path."""
+
+
+class Checkpoint(dict[str, Value]):
+    """A dict of tensors by name, which also knows what came with them."""
+
+    def __init__(
+        self,
+        tensors: Mapping[str, Value] | Iterable[tuple[str, Value]] = (),
+        metadata: Mapping[str, str] | None = None,
+        transfers: Iterable[Transfer] = (),
+    ) -> None:
+        super().__init__(tensors)
+        self.metadata = dict(metadata or {})
+        """The file's `__metadata__`."""
+        self.transfers = list(transfers)
+        """How a load read the bytes: one sum for each path taken."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A class that `torch.load` trusts, so that a saved state dict does not need this package.
+        return collections.OrderedDict, (), None, None, iter(self.items())
+
+
+def load(
+    path: Path,
+    device: object = None,
+    *,
+    names: Iterable[str] | None = None,
+    frozen: bool = False,
+    pool: Pool | None = None,
+    strict: bool = False,
+    progress: Progress | None = None,
+) -> Checkpoint[Tensor]:
+    """Read a safetensors file, a sharded index or a model folder into memory that can be lent.
+
+    `names` picks tensors. With `frozen` they are read-only in every process. `strict` refuses to
+    reach a device through our host buffers. `progress(done, total)` is given counts of bytes, on
+    any thread but one call at a time, and ends the load if it raises.
+    """
+    tensors, metadata, transfers = _native.load(
+        path, device, pool, _listed(names), frozen, strict, progress
+    )
+    return Checkpoint(tensors, metadata, map(Transfer._make, transfers))
+
+
+def save(
+    tensors: Mapping[str, object],
+    path: Path,
+    metadata: Mapping[str, str] | None = None,
+    *,
+    strict: bool = False,
+    progress: Progress | None = None,
+) -> list[Transfer]:
+    """Write any library's tensors, on any devices, as a safetensors file, and say by which paths.
+
+    Views and tied weights need no preparing. Whatever fails or is killed, `path` is the old file or
+    the new, whole. `strict` and `progress` are as for `load`.
+    """
+    if not isinstance(tensors, Mapping):
+        raise UnsupportedError(f"expected tensors by name, not a {type(tensors).__name__}")
+    metadata = dict(metadata or {})
+    for text in (*tensors, *metadata, *metadata.values()):
+        if not isinstance(text, str):
+            raise UnsupportedError(f"names and metadata must be strings, and {text!r} is not one")
+    transfers = _native.save(list(tensors.items()), path, metadata, strict, progress)
+    return list(map(Transfer._make, transfers))
+
+
+def attach(
+    socket_path: Path,
+    timeout: float | None = None,
+    *,
+    names: Iterable[str] | None = None,
+    copy_on_write: bool = False,
+    strict: bool = False,
+    allow_users: Iterable[int] = (),
+) -> Checkpoint[Tensor]:
+    """Borrow the weights of `tensorlend serve`. They are frozen, and outlive the server.
+
+    With a `timeout` it waits that many seconds for the server to appear and answer; without, a
+    missing server is an `OSError` at once. `copy_on_write` makes host tensors writable, and what is
+    written private. Weights that have to be copied give a `CopyWarning`, or with `strict` an error.
+    The server must be this user's, or that of one in `allow_users`.
+    """
+    tensors, metadata, copied, reason = _native.attach(
+        socket_path, timeout, _listed(names), copy_on_write, {"allow_users": allow_users}
+    )
+    if copied:
+        report_copies(f"{len(copied)} of the tensors could not be lent: {reason}", strict)
+    return Checkpoint(tensors, metadata)
+
+
+def report_copies(text: str, strict: bool) -> None:
+    if strict:
+        raise CopyRefusedError(text)
+    warnings.warn(text, CopyWarning, stacklevel=3)
+
+
+def _listed(names: Iterable[str] | None) -> list[str] | None:
+    if isinstance(names, str):
+        raise UnsupportedError(f"expected several names, such as [{names!r}], not one string")
+    return None if names is None else list(names)

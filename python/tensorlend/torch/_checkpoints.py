@@ -1,0 +1,63 @@
+"""Checkpoints as torch tensors."""
+
+from collections.abc import Iterable
+
+import torch
+
+from .. import _checkpoints, _native
+from .._checkpoints import Checkpoint, Path, Progress
+from .._native import Pool
+from ._devices import resolve
+
+
+def load(
+    path: Path,
+    device: torch.device | str | None = None,
+    *,
+    names: Iterable[str] | None = None,
+    pool: Pool | None = None,
+    strict: bool = False,
+    progress: Progress | None = None,
+) -> Checkpoint[torch.Tensor]:
+    """Like `tensorlend.load`, but give torch tensors, which can be written and lent."""
+    device = resolve(device, pool)
+    # A device that torch cannot use is better refused before the files are read.
+    _native.empty_torch(0, torch.uint8, device, pool)
+    loaded = _checkpoints.load(
+        path, device, names=names, pool=pool, strict=strict, progress=progress
+    )
+    tensors = {name: _native.to_torch(lent) for name, lent in loaded.items()}
+    return Checkpoint(tensors, loaded.metadata, loaded.transfers)
+
+
+def attach(
+    socket_path: Path,
+    timeout: float | None = None,
+    *,
+    names: Iterable[str] | None = None,
+    alias: bool = False,
+    strict: bool = False,
+    allow_users: Iterable[int] = (),
+) -> Checkpoint[torch.Tensor]:
+    """Like `tensorlend.attach`, but give torch tensors.
+
+    Host weights are shared until they are written, page by page, and no other process sees a write.
+    A device has no such protection, so weights on one are copied, with a `CopyWarning`. With
+    `alias` they are not, and you promise never to write to them.
+    """
+    lent = _checkpoints.attach(
+        socket_path,
+        timeout,
+        names=names,
+        copy_on_write=True,
+        strict=strict,
+        allow_users=allow_users,
+    )
+    tensors = {name: _native.to_torch(tensor) for name, tensor in lent.items()}
+    unprotected = [] if alias else [name for name, tensor in lent.items() if tensor.frozen]
+    if unprotected:
+        device = lent[unprotected[0]].device
+        text = f"weights on {device} need a copy; pass alias=True if you will not write to them"
+        _checkpoints.report_copies(text, strict)
+        tensors.update({name: tensors[name].clone() for name in unprotected})
+    return Checkpoint(tensors, lent.metadata)
