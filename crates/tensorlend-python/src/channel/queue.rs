@@ -19,6 +19,11 @@ use crate::stats;
 
 const LEASE_PAUSE: Duration = Duration::from_millis(5);
 
+/// `Pace` does the spinning, on an interpreter's time scale.
+fn queue_options() -> PyResult<storage_channel::Options> {
+    Ok(options(None)?.spin(Duration::ZERO))
+}
+
 /// The producers' end of a queue. The constructor takes a copy of such an end's descriptor.
 #[pyclass(frozen, module = "tensorlend._native")]
 pub struct QueueSender(Closable<storage_channel::QueueSender>);
@@ -80,6 +85,7 @@ struct Pace {
 
 impl Pace {
     const SHORT_WAIT: Duration = Duration::from_micros(500);
+    const PAUSES_PER_LOOK: u32 = 128;
 
     fn recv(
         &self,
@@ -89,7 +95,8 @@ impl Pace {
         let start = Instant::now();
         let spin = if self.is_brisk.load(Relaxed) { Self::SHORT_WAIT } else { Duration::ZERO };
         while start.elapsed() < spin.min(timeout) && !end.poll(Duration::ZERO)? {
-            // The producer may need this very core.
+            // The producer may need this very core, or share it as a sibling thread.
+            (0..Self::PAUSES_PER_LOOK).for_each(|_| std::hint::spin_loop());
             thread::yield_now();
         }
         let outcome = end.recv_timeout(timeout.saturating_sub(start.elapsed()));
@@ -102,7 +109,7 @@ impl Pace {
 impl QueueReceiver {
     #[new]
     fn new(fd: RawFd) -> PyResult<Self> {
-        options(None)?.open_queue_receiver(duplicate(fd)?).map(Self::from).or_raise()
+        queue_options()?.open_queue_receiver(duplicate(fd)?).map(Self::from).or_raise()
     }
 
     /// The next message.
@@ -153,6 +160,6 @@ pub fn descriptors_of(message: &Message) -> Vec<RawFd> {
 /// The two ends of a new queue.
 #[pyfunction]
 pub fn queue() -> PyResult<(QueueSender, QueueReceiver)> {
-    let (sender, receiver) = options(None)?.queue().or_raise()?;
+    let (sender, receiver) = queue_options()?.queue().or_raise()?;
     Ok((QueueSender(Closable::new(sender)), receiver.into()))
 }

@@ -1,5 +1,6 @@
 """Pickles with torch's sharing semantics. The reducers are on our own pickler alone."""
 
+import contextlib
 import io
 import pickle
 from multiprocessing.reduction import ForkingPickler
@@ -14,15 +15,29 @@ from ..._native import Message, Tensor
 from ..._passing import Cargo, Reduced, Ticket, cargo
 from .. import _devices, _sharing
 
+# The commonest items skip our pickler, whose set-up costs more than they do.
+_PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
+_PLAIN_KIND, _TENSOR_KIND = 256, 257
+
 
 def pack(obj: object) -> Message:
     """Pickle `obj`, moving its tensors into memory that can be lent."""
+    if type(obj) in _PLAIN_TYPES:
+        return Message(pickle.dumps(obj), None, _PLAIN_KIND)
+    if type(obj) is torch.Tensor and not obj.requires_grad and obj.is_cpu:
+        with contextlib.suppress(UnsupportedError):
+            if (lent := _sharing.find_or_move(obj)) is not None:
+                return Message(None, [lent], _TENSOR_KIND)
     with Cargo() as load:
         payload = _dumps(obj)
         return _native.queue_message(payload, load.tensors, load.descriptors)
 
 
 def unpack(message: Message) -> Any:
+    if message.kind == _PLAIN_KIND:
+        return pickle.loads(message.payload)
+    if message.kind == _TENSOR_KIND:
+        return _native.to_torch(message.tensors[0])
     with Cargo(message.tensors, _native.descriptors_of(message)):
         return pickle.loads(message.payload)
 
