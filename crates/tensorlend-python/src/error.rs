@@ -74,7 +74,7 @@ impl IntoException for ChannelError {
         match self {
             Self::Closed => ClosedError::new_err(text),
             Self::Timeout | Self::Full(_) => TimedOutError::new_err(text),
-            Self::TooLarge { .. } => LimitError::new_err(text),
+            Self::TooLarge { .. } | Self::Lost => LimitError::new_err(text),
             Self::NoListener { cause, .. } => os_error(&cause, text),
             Self::CannotListen { .. } => os_error(&io::ErrorKind::Other.into(), text),
             Self::Refused { .. } => PeerError::new_err(text),
