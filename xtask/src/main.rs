@@ -41,6 +41,12 @@ enum Task {
     Matrix,
     /// Times tensorlend beside its peers, in one run.
     Bench(bench::Options),
+    /// Kills processes at random under load.
+    Chaos {
+        /// `--kills N`, `--seed S`, `--device D`.
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        arguments: Vec<String>,
+    },
 }
 
 fn main() -> Result<()> {
@@ -71,6 +77,10 @@ fn main() -> Result<()> {
             Ok(())
         }
         Task::Bench(options) => bench::run(&workspace, &options),
+        Task::Chaos { arguments } => {
+            let mut chaos = workspace.cargo("run --release --package tensorlend-chaos --");
+            runner::execute(chaos.args(arguments))
+        }
     }
 }
 
