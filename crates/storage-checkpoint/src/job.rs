@@ -40,7 +40,8 @@ pub(crate) struct Settings {
 macro_rules! settings_methods {
     () => {
         /// The most threads that move bytes at once. Zero, the default, means one for each core,
-        /// up to 8. Each stages at most 4 MiB of a contiguous tensor.
+        /// up to 8, and that a local disk is read as one stream. Each thread stages at most 4 MiB
+        /// of a contiguous tensor.
         pub fn threads(mut self, threads: usize) -> Self {
             self.settings.threads = std::num::NonZero::new(threads);
             self

@@ -34,6 +34,7 @@ mod job;
 mod layout;
 mod loader;
 mod lookalike;
+mod prefetch;
 mod reading;
 mod saver;
 mod shards;

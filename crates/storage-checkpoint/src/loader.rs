@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use storage_core::{Device, Pool, Sharing, Tensor};
+use storage_core::{Device, Pool, Sharing, StorageMut, Tensor};
 
 use crate::job::{Job, Settings, settings_methods};
+use crate::prefetch::Prefetch;
 use crate::reading::Reading;
-use crate::shards::Shards;
+use crate::shards::{Shard, Shards};
 use crate::{DATA_ALIGNMENT, Entry, Error, Result, Transfer};
 
 /// A loaded checkpoint. It does not depend on the file any more.
@@ -120,14 +121,7 @@ impl Loader {
             Target::Pool(pool) => pool.clone(),
         };
         let job = Job::start(&self.settings, path, total)?;
-        let mut storages = pool.allocate_many(&lens).map_err(failed)?;
-        let mut unfilled = &mut storages[..];
-        for shard in &mut shards {
-            let (source, entries) = (&shard.take_source()?, &shard.entries);
-            let (part, rest) = unfilled.split_at_mut(entries.len());
-            Reading { job: &job, source, device: pool.device(), entries }.fill(part)?;
-            unfilled = rest;
-        }
+        let storages = self.read(&job, &pool, &mut shards, &lens, failed)?;
         if self.is_sealed && pool.device().is_host() {
             pool.seal().map_err(failed)?;
         }
@@ -138,6 +132,34 @@ impl Loader {
         });
         let tensors = tensors.collect::<Result<_>>()?;
         Ok(Checkpoint { path: path.into(), tensors, metadata, transfers: job.into_transfers() })
+    }
+
+    fn read(
+        &self,
+        job: &Job<'_>,
+        pool: &Pool,
+        shards: &mut [Shard],
+        lens: &[usize],
+        failed: impl Fn(storage_core::Error) -> Error,
+    ) -> Result<Vec<StorageMut>> {
+        let device = pool.device();
+        let is_streamed =
+            self.settings.threads.is_none() && self.settings.engine_for(device).is_none();
+        let (mut storages, mut filled) = (Vec::new(), 0);
+        for (position, shard) in shards.iter_mut().enumerate() {
+            let (source, entries) = (&shard.take_source()?, &shard.entries);
+            let prefetch = is_streamed.then(|| Prefetch::new(&source.file)).flatten();
+            if position == 0 {
+                // The kernel takes about as long to clear fresh memory as a fast disk to fill it.
+                let allocate = || pool.allocate_many(lens).map_err(&failed);
+                storages =
+                    prefetch.as_ref().map_or_else(allocate, |it| it.during(entries, allocate))?;
+            }
+            let reading = Reading { job, source, prefetch: prefetch.as_ref(), device, entries };
+            reading.fill(&mut storages[filled..][..entries.len()])?;
+            filled += entries.len();
+        }
+        Ok(storages)
     }
 
     fn new_pool(&self, device: Device, total: usize, count: usize) -> storage_core::Result<Pool> {

@@ -6,6 +6,7 @@ use storage_core::process::lock;
 use storage_core::{Device, StorageMut};
 
 use crate::job::{Job, PIECE, Way, staging};
+use crate::prefetch::Prefetch;
 use crate::source::Source;
 use crate::{Entry, Result, Transfer};
 
@@ -13,6 +14,7 @@ use crate::{Entry, Result, Transfer};
 pub(crate) struct Reading<'a> {
     pub job: &'a Job<'a>,
     pub source: &'a Source,
+    pub prefetch: Option<&'a Prefetch>,
     pub device: Device,
     pub entries: &'a [Entry],
 }
@@ -20,7 +22,7 @@ pub(crate) struct Reading<'a> {
 impl Reading<'_> {
     /// Fills each of `storages` with the bytes of its entry.
     pub fn fill(&self, storages: &mut [StorageMut]) -> Result<()> {
-        let Self { job, source, device, entries } = *self;
+        let Self { job, source, device, entries, .. } = *self;
         if storages.iter().all(StorageMut::is_empty) {
             return Ok(());
         }
@@ -36,8 +38,15 @@ impl Reading<'_> {
         })
     }
 
+    fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
+        if let Some(prefetch) = self.prefetch {
+            prefetch.fetch(offset..offset + into.len() as u64);
+        }
+        self.source.read(offset, into)
+    }
+
     fn in_place(&self, storages: &mut [StorageMut], how: &Transfer) -> Result<()> {
-        let Self { job, source, device, entries } = *self;
+        let Self { job, source, device, entries, .. } = *self;
         let targets: Result<Vec<_>, _> =
             storages.iter_mut().map(StorageMut::as_mut_slice).collect();
         let targets = targets.map_err(|cause| source.storage_error(cause))?;
@@ -45,14 +54,14 @@ impl Reading<'_> {
             entry.range.clone().step_by(PIECE).zip(target.chunks_mut(PIECE))
         });
         job.share_out(pieces, |(offset, target), _| {
-            source.read(offset, target)?;
+            self.read(offset, target)?;
             job.count(device, how, target.len())
         })
     }
 
     /// One thread's read overlaps another's copy to the device.
     fn staged(&self, storages: &mut [StorageMut], how: &Transfer) -> Result<()> {
-        let Self { job, source, device, entries } = *self;
+        let Self { job, source, device, entries, .. } = *self;
         let failed = |cause| source.storage_error(cause);
         let targets: Vec<_> = storages.iter_mut().map(Mutex::new).collect();
         let pieces = entries.iter().zip(&targets).flat_map(|(entry, target)| {
@@ -60,7 +69,7 @@ impl Reading<'_> {
         });
         job.share_out(pieces, |(entry, target, at), buffer| {
             let bytes = staging(buffer, PIECE.min(entry.nbytes() - at)).map_err(failed)?;
-            source.read(entry.range.start + at as u64, bytes)?;
+            self.read(entry.range.start + at as u64, bytes)?;
             lock(target).write(at, bytes).map_err(failed)?;
             job.count(device, how, bytes.len())
         })

@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use memmap2::MmapMut;
-use rustix::fs::OFlags;
+use rustix::fs::{Advice, OFlags, fadvise};
 use serde::{Deserialize, Serialize};
 use tensorlend::{Tensor, attach, load, save};
 
@@ -21,17 +21,32 @@ pub const MIB: f64 = (1 << 20) as f64;
 
 #[derive(Serialize, Deserialize)]
 pub enum Job {
+    /// Takes and frees this many bytes. See [`super::prime`].
+    Prime(usize),
     Load(PathBuf),
     PeakMemory(PathBuf),
     Attach(PathBuf),
-    Save { model: PathBuf, to: PathBuf },
-    Read { model: PathBuf, threads: usize, is_direct: bool },
+    Save {
+        model: PathBuf,
+        to: PathBuf,
+    },
+    Read {
+        model: PathBuf,
+        threads: usize,
+        is_direct: bool,
+    },
 }
 
 impl Job {
     /// Milliseconds, or MiB of memory.
     pub fn run(self) -> Result<f64> {
         match self {
+            Self::Prime(bytes) => timed(|| {
+                let mut memory = MmapMut::map_anon(bytes)?;
+                let _ = memory.advise(memmap2::Advice::HugePage);
+                memory.iter_mut().step_by(PAGE).for_each(|byte| *byte = 1);
+                Ok(black_box(memory))
+            }),
             Self::Load(model) => timed(|| touched(load(model)?.tensors)),
             Self::Attach(socket) => timed(|| touched(attach(socket)?.tensors)),
             Self::PeakMemory(model) => touched(load(model)?.tensors).and_then(|_| peak_memory()),
@@ -72,6 +87,7 @@ fn peak_memory() -> Result<f64> {
 fn read(model: &Path, threads: usize, is_direct: bool) -> Result<()> {
     let flags = if is_direct { OFlags::DIRECT } else { OFlags::empty() };
     let file = File::options().read(true).custom_flags(flags.bits() as i32).open(model)?;
+    fadvise(&file, 0, None, Advice::Sequential)?;
     let next = AtomicU64::new(0);
     let drain = || -> Result<()> {
         let mut buffer = MmapMut::map_anon(READ)?;

@@ -5,6 +5,8 @@ mod setup;
 
 use std::cell::OnceCell;
 use std::path::Path;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::Result;
 
@@ -32,30 +34,50 @@ fn measure(job: Job) -> Result<Reading> {
     Ok(crew.finish::<f64>()?.into())
 }
 
+/// A virtual machine may hand free huge pages back to its host after two seconds, and then takes
+/// ten times as long to touch them again. So a side's speed would depend on how long the side
+/// before it took. This gives every side memory that was freed just now.
+fn prime(model: &Path) -> Result<&Path> {
+    measure(Job::Prime(3 * model.metadata()?.len() as usize)).map(|_| model)
+}
+
+/// The opposite: every side gets memory that has been free for a while.
+fn idle(model: &Path) -> Result<&Path> {
+    thread::sleep(Duration::from_secs(5));
+    Ok(model)
+}
+
 fn read(model: &Path, threads: usize, is_direct: bool) -> Result<Reading> {
-    measure(Job::Read { model: model.into(), threads, is_direct })
+    measure(Job::Read { model: prime(model)?.into(), threads, is_direct })
 }
 
 fn run(suite: &mut Suite) -> Result<()> {
     let setup = &Setup::new();
-    let peer = |arguments: &[&Path]| -> Result<Reading> {
-        Ok(setup.python(include_str!("peers.py"), arguments)?.parse::<f64>()?.into())
+    let peer = |arguments: &[&Path], prepare: fn(&Path) -> Result<&Path>| -> Result<Reading> {
+        let when_ready = || prepare(setup.warm()?).map(drop);
+        Ok(setup.python(include_str!("peers.py"), arguments, when_ready)?.parse::<f64>()?.into())
     };
-    let warm_load = || measure(Job::Load(setup.warm()?.into()));
+    let load = |model: &Path| measure(Job::Load(model.into()));
+    let warm_load = || load(prime(setup.warm()?)?);
     let has_huge_pages = storage_core::host::huge_pages().is_ok();
     let speedup = |with, without| Some(SpeedupAtLeast(if has_huge_pages { with } else { without }));
 
     suite.run(
         Case::new("checkpoint load, filled, warm", MS, warm_load)
-            .peer(SHARE, speedup(2.5, 1.5), || peer(&["load".as_ref(), setup.warm()?]))
+            .peer(SHARE, speedup(2.5, 1.5), || peer(&["load".as_ref(), setup.warm()?], prime))
             .floor("read", || read(setup.warm()?, 2, false))
+            .needs(PYTHON, setup.has_python()),
+    );
+    suite.run(
+        Case::new("checkpoint load, filled, warm, idle memory", MS, || load(idle(setup.warm()?)?))
+            .peer(SHARE, speedup(2.5, 1.5), || peer(&["load".as_ref(), setup.warm()?], idle))
             .needs(PYTHON, setup.has_python()),
     );
 
     // Within the target of each is within that of the best.
     let near = Some(SlowdownAtMost(1.15));
     suite.run(
-        Case::new("checkpoint load, filled, cold", MS, || measure(Job::Load(setup.cold()?.into())))
+        Case::new("checkpoint load, filled, cold", MS, || load(prime(setup.cold()?)?))
             .peer("read, 1 thread", near, || read(setup.cold()?, 1, false))
             .peer("read, 2 threads", near, || read(setup.cold()?, 2, false))
             .peer("O_DIRECT read, 4 threads", near, || read(setup.cold()?, 4, true))
@@ -88,8 +110,9 @@ fn run(suite: &mut Suite) -> Result<()> {
     let saving = |save: &dyn Fn(&Path, &Path) -> Result<Reading>| {
         save(setup.warm()?, &setup.scratch()?.path().join("model.safetensors"))
     };
-    let ours = || saving(&|model, to| measure(Job::Save { model: model.into(), to: to.into() }));
-    let theirs = || saving(&|model, to| peer(&["save".as_ref(), model, to]));
+    let ours =
+        || saving(&|model, to| measure(Job::Save { model: prime(model)?.into(), to: to.into() }));
+    let theirs = || saving(&|model, to| peer(&["save".as_ref(), model, to], prime));
     suite.run(
         Case::new("checkpoint save, filled", MS, ours)
             .peer("save_file + fsync", Some(SpeedupAtLeast(1.0)), theirs)

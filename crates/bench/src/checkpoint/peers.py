@@ -12,8 +12,14 @@ from safetensors.torch import load_file, save_file
 PAGE = 4096
 
 
+def wait_for_start() -> float:
+    print("ready", flush=True)
+    sys.stdin.read()
+    return time.perf_counter()
+
+
 def load(model: str) -> float:
-    start = time.perf_counter()
+    start = wait_for_start()
     tensors = {name: tensor.share_memory_() for name, tensor in load_file(model).items()}
     for tensor in tensors.values():
         tensor.reshape(-1).view(torch.uint8).numpy()[::PAGE].sum()
@@ -22,7 +28,7 @@ def load(model: str) -> float:
 
 def save(model: str, destination: str) -> float:
     tensors = {name: tensor.clone() for name, tensor in load_file(model).items()}
-    start = time.perf_counter()
+    start = wait_for_start()
     save_file(tensors, destination)
     with Path(destination).open("rb") as file:
         os.fsync(file.fileno())

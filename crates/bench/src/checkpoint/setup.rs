@@ -2,7 +2,7 @@
 
 use std::env;
 use std::fs::File;
-use std::io;
+use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{Advice, fadvise};
 
 const DOWNLOAD: &str = "from huggingface_hub import hf_hub_download as get; \
-    print(get('openai-community/gpt2', 'model.safetensors'))";
+    print(); print(get('openai-community/gpt2', 'model.safetensors'))";
 
 pub struct Setup {
     cache: PathBuf,
@@ -41,19 +41,28 @@ impl Setup {
         self.model.get().is_some() || self.has_python()
     }
 
-    /// Runs `code`, and returns what it printed.
-    pub fn python(&self, code: &str, arguments: &[&Path]) -> Result<String> {
+    /// Runs `code`, which prints a line when it is ready and then waits for the end of its input.
+    /// Calls `when_ready` in between, and returns what it printed afterwards.
+    pub fn python(
+        &self,
+        code: &str,
+        arguments: &[&Path],
+        when_ready: impl FnOnce() -> Result<()>,
+    ) -> Result<String> {
         let mut command = Command::new(&self.python);
         command.args(["-c", code]).args(arguments).env_remove("PYTHONDONTWRITEBYTECODE");
-        let output = command.stderr(Stdio::inherit()).output()?;
-        ensure!(output.status.success(), "Python ended with {}", output.status);
-        Ok(String::from_utf8(output.stdout)?.trim().into())
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let mut lines = BufReader::new(child.stdout.take().context("no pipe")?).lines();
+        let readiness = lines.next().map_or(Ok(()), |_| when_ready());
+        let status = child.wait()?;
+        ensure!(status.success(), "Python ended with {status}");
+        readiness.and_then(|()| Ok(lines.next().context("Python printed no answer")??))
     }
 
     /// The model, all in the page cache.
     pub fn warm(&self) -> Result<&Path> {
         io::copy(
-            &mut io::BufReader::with_capacity(1 << 20, File::open(self.model()?)?),
+            &mut BufReader::with_capacity(1 << 20, File::open(self.model()?)?),
             &mut io::sink(),
         )?;
         self.model()
@@ -78,7 +87,7 @@ impl Setup {
             return Ok(model);
         }
         let path = self
-            .python(DOWNLOAD, &[])
+            .python(DOWNLOAD, &[], || Ok(()))
             .context("downloading GPT-2; or set TENSORLEND_BENCH_MODEL")?;
         Ok(self.model.get_or_init(|| path.into()))
     }
