@@ -8,6 +8,8 @@ type BuiltIn = (&'static str, fn() -> Result<()>);
 
 /// One entry for each device feature, under its `cfg`.
 const BUILT_IN: &[BuiltIn] = &[
+    #[cfg(feature = "cuda")]
+    (storage_cuda::NAME, storage_cuda::register),
     #[cfg(feature = "vulkan")]
     (storage_vulkan::NAME, storage_vulkan::register),
 ];

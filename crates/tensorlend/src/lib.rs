@@ -17,6 +17,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `cli` (default) | The `tensorlend` command, and the `cli` module that runs it |
+//! | `cuda` (default) | The `cuda` module, and `cuda:N` devices |
 //! | `privateuse` (default) | The `privateuse` module: hooks and C plug-ins for third-party devices |
 //! | `vulkan` (default) | The `vulkan` module, and `vulkan:N` devices |
 //!
@@ -45,6 +46,8 @@ cfg_if::cfg_if! {
         pub use storage_core::{
             DType, Device, Handle, Pool, Sharing, Storage, StorageMut, Stream, Tensor,
         };
+        #[cfg(feature = "cuda")]
+        pub use storage_cuda as cuda;
         #[cfg(feature = "privateuse")]
         pub use storage_privateuse as privateuse;
         #[cfg(feature = "vulkan")]

@@ -76,7 +76,8 @@ impl fmt::Display for Backend {
                 };
                 row(f, mark, &format!("  {name}"), &text)?;
             }
-            if routes.iter().all(|route| route.error.is_some()) {
+            // A route within one process lends to nobody else.
+            if routes.iter().all(|it| it.error.is_some() || it.name.ends_with("-in-process")) {
                 row(f, "warn", "", "no route works, so it cannot lend without a copy")?;
             }
             if self.name != storage_core::Device::CPU.backend() {
