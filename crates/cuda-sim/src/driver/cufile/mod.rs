@@ -1,4 +1,5 @@
-//! cuFile: the driver, handles and registered buffers. Codes follow NVIDIA's release 1.20.
+//! cuFile: the driver, handles and registered buffers. It calls itself release 1.15; its codes
+//! are those that 1.20, which runs without a GPU, was seen to give.
 
 mod statistics;
 mod transfer;
@@ -147,6 +148,11 @@ extern "C" fn cuFileHandleDeregister(handle: usize) {
 
 export! {
     returning Status, run;
+
+    fn cuFileGetVersion(out: Out<i32>) {
+        out.ok_or(INVALID_VALUE)?.write(if *MODE == Mode::NoStats { 1060 } else { 1150 });
+        Ok(())
+    }
 
     fn cuFileDriverOpen() {
         open()

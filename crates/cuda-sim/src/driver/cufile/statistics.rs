@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicI32};
 use super::*;
 use crate::driver::config::{Gpu, uuid};
 
-/// Sizes in 64-bit words. Release 1.15 has 64 at level 1.
-const LEVEL_1: usize = 78;
+/// Sizes in 64-bit words. They are those of release 1.15.
+const LEVEL_1: usize = 64;
 const LEVEL_2: usize = LEVEL_1 + 64;
 const PER_GPU: usize = 31;
 const NOT_SUPPORTED: i32 = 5007;

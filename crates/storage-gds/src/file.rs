@@ -1,0 +1,271 @@
+//! An open file, and the choice of path for each transfer.
+#![allow(unsafe_code, reason = "hands descriptors and device addresses to cuFile")]
+
+use std::fmt;
+use std::fs::{File, OpenOptions};
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
+use storage_core::{Storage, StorageMut};
+use storage_cuda::Gpu;
+
+use crate::buffer::hold_registrations;
+use crate::cufile::{CuFile, Direction, Fault, Handle};
+use crate::plain::Plain;
+use crate::span::{Place, Span};
+use crate::{Error, IoPath, Options, Result, Transfer};
+
+/// cuFile's own default for one request.
+const PIECE: usize = 16 << 20;
+const HANDLE: &str = "file handle";
+
+/// A file that storage is loaded from and saved to at any offset, by several threads at once.
+///
+/// Opening it starts cuFile and registers the file. Where either fails, transfers take the fallback
+/// and give that failure as the reason. Each transfer first waits for the streams that are recorded
+/// on its storage, and has moved every byte when it returns `Ok`.
+pub struct GdsFile {
+    plain: Plain,
+    options: Options,
+    /// `None` while deregistered. The error is why cuFile does not have the file.
+    registration: Option<Result<Registration, String>>,
+}
+
+struct Registration {
+    /// Dropped before its file.
+    handle: Handle,
+    _file: File,
+}
+
+/// A new description of the same file, whose flags are its own.
+fn reopen(file: &File, flags: OFlags) -> io::Result<File> {
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    let kept = fcntl_getfl(file)? & (OFlags::ACCMODE | OFlags::SYNC);
+    Ok(rustix::fs::open(path, kept | flags | OFlags::CLOEXEC, rustix::fs::Mode::empty())?.into())
+}
+
+impl GdsFile {
+    pub(crate) fn at(path: &Path, how: &mut OpenOptions, options: Options) -> Result<Self> {
+        // Opening a FIFO by mistake must not block.
+        let opened = how.custom_flags(libc::O_NONBLOCK).open(path).and_then(|file| {
+            fcntl_setfl(&file, OFlags::empty())?;
+            Ok(file)
+        });
+        let file = opened.map_err(|cause| Error::Io { path: path.into(), call: "open", cause })?;
+        Self::new(file, path, options)
+    }
+
+    pub(crate) fn new(file: File, path: &Path, options: Options) -> Result<Self> {
+        let checked = || {
+            let (flags, refuse) =
+                (fcntl_getfl(&file)?, |why| io::Error::new(ErrorKind::InvalidInput, why));
+            if !file.metadata()?.is_file() {
+                return Err(refuse("it is not a regular file"));
+            }
+            if flags.contains(OFlags::APPEND) {
+                return Err(refuse("with O_APPEND, a save would not go to its offset"));
+            }
+            if flags.contains(OFlags::DIRECT) { reopen(&file, OFlags::empty()) } else { Ok(file) }
+        };
+        let file =
+            checked().map_err(|cause| Error::Io { path: path.into(), call: "open", cause })?;
+        let mut opened =
+            Self { plain: Plain { file, path: path.into() }, options, registration: None };
+        opened.register_handle().map(|()| opened)
+    }
+
+    /// Registers the file again after [`GdsFile::deregister_handle`].
+    pub fn register_handle(&mut self) -> Result<()> {
+        if self.registration.is_some() {
+            return Err(Error::AlreadyRegistered { what: HANDLE });
+        }
+        self.registration = Some(self.offer_to_cufile());
+        Ok(())
+    }
+
+    fn offer_to_cufile(&self) -> Result<Registration, String> {
+        let library = CuFile::get().map_err(unavailable)?;
+        // Since 1.7 cuFile also takes a file whose file system has no `O_DIRECT`.
+        let file =
+            reopen(&self.plain.file, OFlags::DIRECT).or_else(|_| self.plain.file.try_clone());
+        let file = file.map_err(|cause| format!("there is no descriptor for cuFile: {cause}"))?;
+        // SAFETY: the registration keeps the file open.
+        let handle = unsafe { library.register_handle(file.as_fd()) };
+        Ok(Registration { handle: handle.map_err(|fault| fault.to_string())?, _file: file })
+    }
+
+    /// Takes the file back from cuFile, as dropping does. Transfers fail until it is registered.
+    pub fn deregister_handle(&mut self) -> Result<()> {
+        self.registration.take().map(drop).ok_or(Error::NotRegistered { what: HANDLE })
+    }
+
+    /// Why cuFile would not take the file, so that transfers with a GPU take the fallback.
+    pub fn refusal(&self) -> Option<&str> {
+        self.registration.as_ref()?.as_ref().err().map(String::as_str)
+    }
+
+    /// Fills `storage` with the file's bytes from `offset` on.
+    pub fn load(&self, storage: &mut StorageMut, offset: u64) -> Result<Transfer> {
+        self.transfer(&Span::to_fill(storage, offset)?)
+    }
+
+    /// [`GdsFile::load`] for shared-writable storage. Holders order their accesses themselves.
+    pub fn load_shared(&self, storage: &Storage, offset: u64) -> Result<Transfer> {
+        self.transfer(&Span::of(storage, Direction::Load, 0..storage.len(), offset)?)
+    }
+
+    /// Writes `storage` to the file at `offset`. It is durable after [`GdsFile::sync`].
+    pub fn save(&self, storage: &Storage, offset: u64) -> Result<Transfer> {
+        self.save_range(storage, 0..storage.len(), offset)
+    }
+
+    /// [`GdsFile::save`] for the bytes of `storage` that are in `range`.
+    pub fn save_range(
+        &self,
+        storage: &Storage,
+        range: Range<usize>,
+        offset: u64,
+    ) -> Result<Transfer> {
+        self.transfer(&Span::of(storage, Direction::Save, range, offset)?)
+    }
+
+    /// Waits until what was saved is on the disk.
+    pub fn sync(&self) -> Result<()> {
+        self.plain.file.sync_all().map_err(|cause| self.plain.failed("fsync", cause))
+    }
+
+    fn transfer(&self, span: &Span<'_>) -> Result<Transfer> {
+        let registration =
+            self.registration.as_ref().ok_or(Error::NotRegistered { what: HANDLE })?;
+        self.check(span)?;
+        let (len, threads) = (span.range.len(), self.options.threads);
+        let reason = match (span.place(), registration) {
+            (Place::Host(_), _) => {
+                return self
+                    .plain
+                    .transfer(span, threads)
+                    .map(|()| Transfer::new(IoPath::Host, len));
+            }
+            _ if len == 0 => return Ok(Transfer::new(IoPath::Host, 0)),
+            (Place::Elsewhere, _) => format!("cuFile does not reach {}", span.device),
+            (Place::Cuda(_), Err(refusal)) => refusal.clone(),
+            (Place::Cuda(base), Ok(Registration { handle, .. })) => {
+                match self.through_cufile(handle, span, base) {
+                    Err(error) if !self.options.is_strict && is_refusal(&error) => {
+                        error.to_string()
+                    }
+                    outcome => return outcome,
+                }
+            }
+        };
+        if self.options.is_strict {
+            return Err(Error::FallbackRefused { path: self.plain.path.clone(), reason });
+        }
+        self.plain.transfer(span, threads)?;
+        Ok(Transfer::new(IoPath::Fallback, len).because(reason))
+    }
+
+    /// Refuses what cannot work before any byte has changed.
+    fn check(&self, span: &Span<'_>) -> Result<()> {
+        let (call, wrong, needed) = match span.direction {
+            Direction::Load => ("read", OFlags::WRONLY, "the file is not open for reading"),
+            Direction::Save => ("write", OFlags::RDONLY, "the file is not open for writing"),
+        };
+        let refuse =
+            |why| Err(self.plain.failed(call, io::Error::new(ErrorKind::InvalidInput, why)));
+        if fcntl_getfl(&self.plain.file).is_ok_and(|flags| flags & OFlags::ACCMODE == wrong) {
+            return refuse(needed);
+        }
+        match span.offset.saturating_add(span.range.len() as u64) {
+            end if end > i64::MAX as u64 => refuse("the offset is beyond that of any file"),
+            end if span.direction == Direction::Load && end > self.plain.size()? => {
+                Err(self.plain.ended(span))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn through_cufile(&self, handle: &Handle, span: &Span<'_>, base: u64) -> Result<Transfer> {
+        if handle.library().is_inherited() {
+            return Err(storage_core::Error::Inherited { what: "GDS file" }.into());
+        }
+        let counts = || handle.library().statistics.as_ref()?.counts(span.direction);
+        let (gpu, before) = (Gpu::of(span.device)?, counts());
+        span.share_out(PIECE, self.options.threads, |piece| {
+            let (_context, _registrations) = (gpu.enter()?, hold_registrations());
+            let is_whole = piece.finish(|rest| {
+                loop {
+                    // SAFETY: the piece is part of the span, whose context is current.
+                    match unsafe {
+                        handle.transfer(
+                            span.direction,
+                            (base, rest.skip),
+                            rest.len,
+                            rest.offset as i64,
+                        )
+                    } {
+                        Err(fault) if fault.code == libc::EINTR => {}
+                        outcome => return outcome.map_err(|fault| self.error(fault)),
+                    }
+                }
+            })?;
+            if is_whole { Ok(()) } else { Err(self.plain.ended(span)) }
+        })?;
+
+        // The counts include other threads' transfers, so only one kind alone proves anything.
+        let grown =
+            before.zip(counts()).map(|(old, new)| (new.direct > old.direct, new.posix > old.posix));
+        let (path, reason) = match grown {
+            Some((true, false)) => return Ok(Transfer::new(IoPath::Direct, span.range.len())),
+            Some((false, true)) => {
+                (IoPath::Compatibility, "cuFile used POSIX I/O; `gdscheck -p` tells why")
+            }
+            Some((true, true)) => {
+                (IoPath::Unknown, "cuFile used both direct and POSIX I/O meanwhile")
+            }
+            _ => (IoPath::Unknown, "this cuFile gives no statistics that tell the path"),
+        };
+        Ok(Transfer::new(path, span.range.len()).because(reason))
+    }
+
+    fn error(&self, fault: Fault) -> Error {
+        fault
+            .system_error()
+            .map_or_else(|| fault.into(), |cause| self.plain.failed(fault.call, cause))
+    }
+}
+
+pub(crate) fn unavailable(reason: &str) -> String {
+    Error::Unavailable { reason: reason.into() }.to_string()
+}
+
+/// Whether ordinary I/O may do what cuFile would not. A full or failing disk is no such case.
+fn is_refusal(error: &Error) -> bool {
+    match error {
+        Error::Io { cause, .. } => {
+            matches!(cause.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP))
+        }
+        other => matches!(other, Error::CuFile { .. }),
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        Self::CuFile { call: fault.call, code: fault.code, reason: fault.reason() }
+    }
+}
+
+impl fmt::Debug for GdsFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GdsFile")
+            .field("path", &self.plain.path)
+            .field("options", &self.options)
+            .field("is_registered", &self.registration.is_some())
+            .field("refusal", &self.refusal())
+            .finish()
+    }
+}

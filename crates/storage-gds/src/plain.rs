@@ -1,0 +1,89 @@
+//! Transfers by ordinary reads and writes.
+#![allow(unsafe_code, reason = "reads and writes memory that has no slice")]
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+
+use crate::cufile::Direction;
+use crate::lanes::{LANE_BYTES, with_buffer};
+use crate::span::{Piece, Place, Span};
+use crate::{Error, Result};
+
+/// A file without `O_DIRECT`, which takes any alignment.
+#[derive(Debug)]
+pub struct Plain {
+    pub file: File,
+    pub path: PathBuf,
+}
+
+impl Plain {
+    pub fn failed(&self, call: &'static str, cause: impl Into<io::Error>) -> Error {
+        Error::Io { path: self.path.clone(), call, cause: cause.into() }
+    }
+
+    pub fn size(&self) -> Result<u64> {
+        Ok(self.file.metadata().map_err(|cause| self.failed("fstat", cause))?.len())
+    }
+
+    /// The error for a transfer that can get no further.
+    pub fn ended(&self, span: &Span<'_>) -> Error {
+        let (path, offset, len) = (self.path.clone(), span.offset, span.range.len());
+        match (span.direction, self.size()) {
+            (Direction::Save, _) => self.failed("write", ErrorKind::WriteZero),
+            (_, Ok(size)) if size < offset + len as u64 => {
+                Error::EndOfFile { path, offset, len, size }
+            }
+            _ => self.failed("read", ErrorKind::UnexpectedEof),
+        }
+    }
+
+    /// While one thread reads or writes the file, another copies to or from the device.
+    pub fn transfer(&self, span: &Span<'_>, threads: usize) -> Result<()> {
+        span.share_out(LANE_BYTES, threads, |piece| match span.place() {
+            // SAFETY: the piece is part of the span.
+            Place::Host(start) => unsafe { self.exchange(span, piece, start.add(piece.skip)) },
+            _ => with_buffer(span.device, piece.len, |bytes| self.staged(span, piece, bytes)),
+        })
+    }
+
+    /// # Safety
+    ///
+    /// `piece.len` bytes at `host` must be valid, and for a load the caller's to write.
+    unsafe fn exchange(&self, span: &Span<'_>, piece: Piece, host: *mut u8) -> Result<()> {
+        let descriptor = self.file.as_raw_fd();
+        let is_whole = piece.finish(|rest| {
+            let (at, offset) = (host.wrapping_add(rest.skip - piece.skip).cast(), rest.offset as _);
+            loop {
+                // SAFETY: the caller's promise.
+                let (call, moved) = unsafe {
+                    match span.direction {
+                        Direction::Load => ("read", libc::pread(descriptor, at, rest.len, offset)),
+                        Direction::Save => {
+                            ("write", libc::pwrite(descriptor, at, rest.len, offset))
+                        }
+                    }
+                };
+                match usize::try_from(moved).map_err(|_| io::Error::last_os_error()) {
+                    Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
+                    outcome => return outcome.map_err(|cause| self.failed(call, cause)),
+                }
+            }
+        })?;
+        if is_whole { Ok(()) } else { Err(self.ended(span)) }
+    }
+
+    fn staged(&self, span: &Span<'_>, piece: Piece, bytes: &mut [u8]) -> Result<()> {
+        let at = span.start + piece.skip;
+        if span.direction == Direction::Save {
+            span.memory.read(at, bytes)?;
+        }
+        // SAFETY: the buffer is ours, and as long as the piece.
+        unsafe { self.exchange(span, piece, bytes.as_mut_ptr()) }?;
+        if span.direction == Direction::Load {
+            span.memory.write(at, bytes)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,153 @@
+//! The bytes of one transfer, and how they are shared out among threads.
+#![allow(unsafe_code, reason = "reaches the memory under a storage")]
+
+use std::num::NonZero;
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
+use std::thread;
+
+use storage_core::backend::Memory;
+use storage_core::process::lock;
+use storage_core::{Device, Error, Sharing, Storage, StorageMut};
+
+use crate::cufile::Direction;
+
+/// Part of a storage that no stream is working on, and that may be written if this is a load.
+pub struct Span<'a> {
+    pub direction: Direction,
+    pub device: Device,
+    pub memory: &'a dyn Memory,
+    /// Where the storage starts in `memory`.
+    pub start: usize,
+    /// Within the storage.
+    pub range: Range<usize>,
+    /// Where the range starts in the file.
+    pub offset: u64,
+}
+
+/// What one thread moves at a time.
+#[derive(Clone, Copy)]
+pub struct Piece {
+    /// Within the storage.
+    pub skip: usize,
+    pub len: usize,
+    /// In the file.
+    pub offset: u64,
+}
+
+/// Who can address a storage's first byte, and where.
+pub enum Place {
+    Host(*mut u8),
+    Cuda(u64),
+    Elsewhere,
+}
+
+impl Place {
+    pub fn of(device: Device, memory: &dyn Memory, start: usize) -> Self {
+        let is_cuda = device.backend() == storage_cuda::NAME;
+        match (memory.host_ptr(), memory.device_address()) {
+            // An integrated GPU's storage can be host memory too.
+            (Some(host), _) if is_cuda || device.is_host() => {
+                Self::Host(host.as_ptr().wrapping_add(start))
+            }
+            (_, Some(address)) if is_cuda => Self::Cuda(address + start as u64),
+            _ => Self::Elsewhere,
+        }
+    }
+}
+
+impl<'a> Span<'a> {
+    pub fn to_fill(storage: &'a mut StorageMut, offset: u64) -> Result<Self, Error> {
+        storage.synchronize()?;
+        let (direction, device, range) = (Direction::Load, storage.device(), 0..storage.len());
+        // SAFETY: the range is the storage's, and the borrow is unique.
+        let (memory, start) = unsafe { storage.memory() }?;
+        Ok(Self { direction, device, memory, start, range, offset })
+    }
+
+    pub fn of(
+        storage: &'a Storage,
+        direction: Direction,
+        range: Range<usize>,
+        offset: u64,
+    ) -> Result<Self, Error> {
+        if direction == Direction::Load && storage.sharing() != Sharing::Writable {
+            return Err(Error::Frozen);
+        }
+        if range.start > range.end {
+            return Err(Error::invalid("range", format!("{range:?} ends before it starts")));
+        }
+        Error::check_bounds(range.start, range.len(), storage.len())?;
+        storage.synchronize()?;
+        if storage.route() == Some(storage_cuda::IPC_ROUTE) {
+            // Such memory goes with its exporter, which only the back end can tell.
+            storage.read(0, &mut vec![0; storage.len().min(1)])?;
+        }
+        // SAFETY: the range is within the storage, which is written only if it allows that.
+        let (memory, start) = unsafe { storage.memory() }?;
+        Ok(Self { direction, device: storage.device(), memory, start, range, offset })
+    }
+
+    pub fn place(&self) -> Place {
+        Place::of(self.device, self.memory, self.start)
+    }
+
+    /// Runs `work` on pieces of at most `size` bytes, until the first error. They part at multiples
+    /// of `size` in the file, so that two threads never write one block.
+    pub fn share_out<E: Send>(
+        &self,
+        size: usize,
+        threads: usize,
+        work: impl Fn(Piece) -> Result<(), E> + Sync,
+    ) -> Result<(), E> {
+        let progress = Mutex::new(Ok(0));
+        let take = || {
+            let mut progress = lock(&progress);
+            let done = progress.as_mut().ok().filter(|done| **done < self.range.len())?;
+            let (skip, offset) = (self.range.start + *done, self.offset + *done as u64);
+            let len = (size - (offset % size as u64) as usize).min(self.range.end - skip);
+            *done += len;
+            Some(Piece { skip, len, offset })
+        };
+        let drain = || {
+            while let Some(piece) = take() {
+                if let Err(error) = work(piece) {
+                    *lock(&progress) = Err(error);
+                }
+            }
+        };
+        let threads = match (self.range.len().div_ceil(size), threads) {
+            (..=1, _) => 1,
+            (pieces, 0) => {
+                thread::available_parallelism().map_or(1, NonZero::get).clamp(2, 8).min(pieces)
+            }
+            (pieces, threads) => threads.min(pieces),
+        };
+        thread::scope(|scope| {
+            for _ in 1..threads {
+                // A thread that cannot start leaves its share to the others.
+                let _ =
+                    thread::Builder::new().name("tensorlend-gds".into()).spawn_scoped(scope, drain);
+            }
+            drain();
+        });
+        progress.into_inner().unwrap_or_else(PoisonError::into_inner).map(drop)
+    }
+}
+
+impl Piece {
+    /// Repeats `step`, which says how much of what is left it moved. False if it moved nothing.
+    pub fn finish<E>(mut self, mut step: impl FnMut(Self) -> Result<usize, E>) -> Result<bool, E> {
+        while self.len > 0 {
+            match step(self)? {
+                0 => return Ok(false),
+                moved => self = self.after(moved),
+            }
+        }
+        Ok(true)
+    }
+
+    fn after(self, len: usize) -> Self {
+        Self { skip: self.skip + len, len: self.len - len, offset: self.offset + len as u64 }
+    }
+}
