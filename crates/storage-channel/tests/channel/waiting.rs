@@ -23,6 +23,7 @@ tests![
     halves_work_on_their_own_threads_and_close_apart,
     threads_that_share_an_end_get_each_message_once_in_its_producers_order,
     close_wakes_blocked_threads_and_what_was_sent_still_arrives,
+    close_is_not_lost_when_it_races_the_first_use,
     dropping_a_receiver_releases_the_unread_and_wakes_the_sender,
     the_poll_descriptor_is_readable_for_as_long_as_something_waits,
     a_poll_descriptor_made_late_shows_the_messages_already_there,
@@ -225,6 +226,18 @@ fn close_wakes_blocked_threads_and_what_was_sent_still_arrives() {
         });
         assert_eq!(number_of(&next(&other)), 1);
         assert_ended(&other);
+    }
+}
+
+fn close_is_not_lost_when_it_races_the_first_use() {
+    for round in 0..2000 {
+        let (one, _other) = pair().unwrap();
+        thread::scope(|scope| {
+            scope.spawn(|| assert_fails!(one.recv_timeout(LONG / 3), Error::Closed));
+            // Each round lands somewhere else in the other thread's first call.
+            (0..round % 200 * 20).for_each(|_| std::hint::spin_loop());
+            one.close();
+        });
     }
 }
 
