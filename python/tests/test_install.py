@@ -17,8 +17,9 @@ pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
 
 def clean_environment():
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    # The registry's crates need not be compiled again for each test.
-    return {"CARGO_TARGET_DIR": str(ROOT / "target")} | environment
+    # The registry's crates are compiled once for all of these tests. The checkout's own directory
+    # would not do: cargo would take a clone's build for that of the uncommitted changes.
+    return environment | {"CARGO_TARGET_DIR": str(ROOT / "target/install")}
 
 
 @pytest.fixture
