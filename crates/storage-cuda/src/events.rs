@@ -56,9 +56,13 @@ pub(crate) struct OwnEvent {
 
 /// `None` on a board that has no interprocess events.
 pub(crate) fn create(gpu: &'static Gpu) -> Result<Option<OwnEvent>> {
+    if gpu.lacks_events.load(Acquire) {
+        return Ok(None);
+    }
     let made = gpu.context()?.create_event(true).and_then(|event| Ok((event.export()?, event)));
     let (handle, event) = match made {
         Err(fault) if fault.is(CUDA_ERROR_NOT_SUPPORTED) || fault.is(CUDA_ERROR_INVALID_VALUE) => {
+            gpu.lacks_events.store(true, Release);
             return Ok(None);
         }
         made => made?,

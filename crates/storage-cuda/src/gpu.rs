@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "takes raw addresses and the user's context")]
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::{fmt, mem};
 
 use cudarc::driver::CudaContext;
@@ -28,6 +29,8 @@ pub struct Gpu {
     pub(crate) trials: Trials,
     pub(crate) lanes: Lanes,
     pub(crate) spare_events: SpareEvents,
+    /// Set once the driver has refused an interprocess event.
+    pub(crate) lacks_events: AtomicBool,
     /// Where waits for other processes' events queue.
     pub(crate) gate_stream: OnceCell<OwnedStream>,
 }
@@ -76,6 +79,7 @@ impl Gpu {
             trials: Trials::default(),
             lanes: Lanes::default(),
             spare_events: SpareEvents::default(),
+            lacks_events: AtomicBool::new(false),
             gate_stream: OnceCell::new(),
         })
     }

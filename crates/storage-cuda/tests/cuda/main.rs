@@ -1,0 +1,17 @@
+//! What the conformance suite cannot see, against the stand-in: its counts, its faults, and cudarc.
+#![allow(unsafe_code, reason = "queues work on raw addresses, as a user's code would")]
+
+mod costs;
+mod driver;
+mod fences;
+mod legacy;
+mod rig;
+mod routes;
+mod views;
+
+fn main() {
+    cuda_sim::enter();
+    let modules =
+        [costs::TESTS, driver::TESTS, fences::TESTS, legacy::TESTS, routes::TESTS, views::TESTS];
+    test_support::run(&modules);
+}
