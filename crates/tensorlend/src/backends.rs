@@ -14,11 +14,14 @@ const BUILT_IN: &[BuiltIn] = &[
     (storage_vulkan::NAME, storage_vulkan::register),
 ];
 
-/// Registers the back end of each device feature that is on. The host's is always there.
+/// Registers the back end of each device feature that is on, and the GDS engine if that one is.
+/// The host's back end is always there.
 ///
 /// This starts no driver, so it works on a machine without one. A name that is already registered
 /// is left as it is, so any thread may call this any number of times.
 pub fn register_backends() -> Result<()> {
+    #[cfg(feature = "gds")]
+    storage_gds::register().map_err(|cause| storage_core::Error::unavailable("gds", cause))?;
     BUILT_IN.iter().try_for_each(|(name, register)| match register() {
         Err(_) if backend(name).is_ok() => Ok(()),
         outcome => outcome,

@@ -19,6 +19,11 @@ pub enum Error {
     #[error(transparent)]
     Checkpoint(#[from] storage_checkpoint::Error),
 
+    /// From a GDS file or buffer.
+    #[cfg(feature = "gds")]
+    #[error(transparent)]
+    Gds(#[from] storage_gds::Error),
+
     /// A checkpoint server refused a request or did not answer it.
     #[error("cannot use the server at {}: {reason}", path.display())]
     Server {

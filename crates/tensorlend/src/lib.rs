@@ -18,6 +18,7 @@
 //! |---|---|
 //! | `cli` (default) | The `tensorlend` command, and the `cli` module that runs it |
 //! | `cuda` (default) | The `cuda` module, and `cuda:N` devices |
+//! | `gds` (default) | The `gds` module, and GPUDirect Storage for checkpoints on CUDA devices |
 //! | `privateuse` (default) | The `privateuse` module: hooks and C plug-ins for third-party devices |
 //! | `vulkan` (default) | The `vulkan` module, and `vulkan:N` devices |
 //!
@@ -57,6 +58,9 @@ cfg_if::cfg_if! {
         pub mod cli;
     }
 }
+
+#[cfg(feature = "gds")]
+pub use storage_gds as gds;
 
 #[cfg(doctest)]
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]

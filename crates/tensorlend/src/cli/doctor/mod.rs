@@ -1,6 +1,7 @@
 //! `tensorlend doctor`: one report, printed as text or as JSON.
 
 mod backends;
+mod engines;
 mod system;
 
 use std::fmt;
@@ -14,6 +15,7 @@ use storage_channel::{Error, Options};
 use storage_core::transport::WIRE_VERSION;
 
 use backends::Backend;
+use engines::Engine;
 use system::Fact;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -34,6 +36,7 @@ struct Report {
     wire_version: u32,
     system: Vec<Fact>,
     backends: Vec<Backend>,
+    engines: Vec<Engine>,
     socket: Option<Socket>,
 }
 
@@ -57,6 +60,7 @@ pub(super) fn run(arguments: &Arguments, out: &mut dyn Write) -> Result<()> {
         wire_version: WIRE_VERSION,
         system: system::facts(),
         backends: backends::survey(),
+        engines: engines::survey(),
         socket,
     };
     match arguments.json {
@@ -93,6 +97,10 @@ impl fmt::Display for Report {
         self.system.iter().try_for_each(|fact| fact.fmt(f))?;
         writeln!(f, "\nDevices")?;
         self.backends.iter().try_for_each(|backend| backend.fmt(f))?;
+        if !self.engines.is_empty() {
+            writeln!(f, "\nI/O engines")?;
+        }
+        self.engines.iter().try_for_each(|engine| engine.fmt(f))?;
         let Some(Socket { path, .. }) = &self.socket else { return Ok(()) };
         writeln!(f, "\nSocket")?;
         row(f, "ok", path, "a live listener of this wire version")
