@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 use storage_core::backend::Memory;
 use storage_core::{Device, Error, Result, Storage, StorageMut};
 
+use super::CUDA;
 use crate::error::{DeviceError, OrRaise};
 use crate::interop::{self, Source};
 use crate::tensor::Tensor;
@@ -21,12 +22,19 @@ pub unsafe fn lendable(
     owner: Box<dyn Send + Sync>,
 ) -> PyResult<Storage> {
     // SAFETY: the caller's promise. The storage is shared writable, so anyone may write it.
-    let adopted = unsafe { tensorlend::privateuse::adopt(device, address as u64, len, owner) };
+    let adopted = unsafe {
+        match device.backend() {
+            CUDA => storage_cuda::adopt(device, address as u64, len, owner),
+            _ => tensorlend::privateuse::adopt(device, address as u64, len, owner),
+        }
+    };
     match adopted {
-        Err(error @ Error::Unavailable { .. }) => Err(DeviceError::new_err(format!(
-            "cannot reach another library's memory ({error}); allocate it with tensorlend, or \
+        Err(error @ Error::Unavailable { .. }) if device.backend() != CUDA => {
+            Err(DeviceError::new_err(format!(
+                "cannot reach another library's memory ({error}); allocate it with tensorlend, or \
              move it with tensorlend.torch.share"
-        ))),
+            )))
+        }
         adopted => adopted.map(StorageMut::share_writable).or_raise(),
     }
 }

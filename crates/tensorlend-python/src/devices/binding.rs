@@ -72,7 +72,11 @@ pub fn current_stream(py: Python<'_>, device: Device) -> PyResult<Option<Stream>
                 return Ok(None);
             }
             let cuda = torch.getattr(intern!(py, "cuda"))?;
-            cuda.call_method1(intern!(py, "current_stream"), (device.index(),))?
+            match cuda.call_method1(intern!(py, "current_stream"), (device.index(),)) {
+                // Its runtime may need a newer driver than we do.
+                Err(_) if !cuda.call_method0("is_available")?.is_truthy()? => return Ok(None),
+                stream => stream?,
+            }
         }
         _ => return Ok(None),
     };
@@ -86,7 +90,7 @@ pub fn expect_current_stream(py: Python<'_>, device: Device) -> PyResult<Stream>
 
 fn unknown_to_torch(device: Device) -> PyErr {
     DeviceError::new_err(match device.backend() {
-        CUDA => format!("{device} needs a CUDA build of torch"),
+        CUDA => format!("torch cannot use {device}: it needs a CUDA build that suits the driver"),
         tensorlend::vulkan::NAME => format!("torch has no tensors on {device}"),
         name => format!("torch does not know {device}: call tensorlend.torch.bind({name:?})"),
     })

@@ -15,10 +15,9 @@ pub mod streams;
 use dlpark::ffi::{DLDevice, DLDeviceType};
 use pyo3::prelude::*;
 use storage_core::{Device, Storage};
+use storage_cuda::NAME as CUDA;
 
 use crate::error::{DeviceError, OrRaise};
-
-const CUDA: &str = "cuda";
 
 /// A device from its name, or from anything that prints as one, such as a `torch.device`.
 pub fn parse(device: &Bound<'_, PyAny>) -> PyResult<Device> {

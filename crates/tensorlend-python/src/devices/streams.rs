@@ -4,6 +4,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use storage_core::backend::backend;
 use storage_core::{Device, Storage, Stream};
+use storage_cuda::Gpu;
 
 use super::CUDA;
 use crate::error::{InvalidError, OrRaise, UnsupportedError, type_name};
@@ -61,13 +62,16 @@ pub fn record(storage: &Storage, stream: Stream) {
     }
 }
 
-/// Makes `storage` ready for work on `stream`, and records that. It waits, on the host, only if
-/// another stream has been recorded.
+/// Makes `storage` ready for work on `stream`, and records that. If other streams have been
+/// recorded, a CUDA stream waits for them; on any other device the host does.
 pub fn hand_to(py: Python<'_>, storage: &Storage, stream: Stream) -> PyResult<()> {
     let (device, mut others) = (storage.device(), storage.streams().or_raise()?);
     others.retain(|other| *other != stream);
     if !others.is_empty() {
-        let wait = |other| backend(device.backend())?.synchronize(device, other);
+        let wait = |other| match device.backend() {
+            CUDA => Gpu::of(device)?.order(other, stream),
+            name => backend(name)?.synchronize(device, other),
+        };
         py.detach(|| others.into_iter().try_for_each(wait)).or_raise()?;
     }
     record(storage, stream);

@@ -1,0 +1,249 @@
+"""CUDA tensors, on the stand-in. Only the last test needs a GPU, since torch's kernels do."""
+
+import multiprocessing
+import os
+import types
+
+import pytest
+import torch
+
+import tensorlend as tl
+import tensorlend.torch as tlt
+import tensorlend.torch.multiprocessing as mp
+from cuda_support import DLPACK_CUDA, Driver, ForeignBytes, head_of, stand_in
+from device_support import apart, filled, in_new_interpreter
+from support import PATIENCE, child, run_in_child
+
+SIZE = 4096
+ROUTES = {
+    "discrete": "cuda-vmm",
+    "orin": "cuda-vmm",
+    "xavier": "cuda-host-mapped",
+    "copy-only": "staged-copy",
+}
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    for name, value in stand_in().items():
+        monkeypatch.setenv(name, value)
+
+
+def slowly_filled(value, driver=None):
+    """A tensor that a DLPack consumer has yet to fill, on a stream of its own."""
+    driver, tensor = driver or Driver(), tl.empty(SIZE, "uint8", "cuda:0")
+    capsule = tensor.__dlpack__(stream=(stream := driver.stream()))
+    driver.fill_slowly(head_of(capsule)[0].value, SIZE, value, stream)
+    return tensor
+
+
+def read_on_a_stream(tensor, driver):
+    capsule = tensor.__dlpack__(stream=(stream := driver.stream()))
+    return driver.read(head_of(capsule)[0].value, tensor.nbytes, stream)
+
+
+def only_value(data):
+    (value,) = set(data)
+    return value
+
+
+def report_bytes(end):
+    driver = Driver()
+    while (tensor := end.recv(PATIENCE)) is not None:
+        end.send(only_value(read_on_a_stream(tensor, driver)))
+
+
+@apart
+def test_without_a_driver_cuda_says_so_and_the_host_works(pipe):
+    os.environ["TENSORLEND_CUDA_LIBRARY"] = "/no/such/libcuda.so"
+    with pytest.raises(tl.DeviceError, match="libcuda"):
+        tl.empty(1, device="cuda:0")
+    assert pipe[0].send(tl.empty(1)) == ()
+
+
+@apart
+def test_dlpack_describes_cuda_memory_and_checks_its_stream(cuda):
+    tensor = filled(b"abc", "cuda:1")
+    assert tensor.__dlpack_device__() == (DLPACK_CUDA, 1)
+    for stream in (None, -1, 1, 2):
+        capsule = tensor.__dlpack__(stream=stream)
+        address, device = head_of(capsule)
+        assert (address.value, *device) == (tensor.data_ptr(), DLPACK_CUDA, 1)
+    with pytest.raises(tl.InvalidError, match="not a stream"):
+        tensor.__dlpack__(stream=-2)
+    assert torch.from_dlpack(tensor.__dlpack__(dl_device=(1, 0))).tolist() == list(b"abc")
+
+
+@apart
+def test_a_consumer_comes_after_other_streams_unless_it_declines(cuda):
+    driver, tensor = Driver(), filled(bytes(SIZE), "cuda:0")
+    stream = driver.stream()
+    tensor.record_stream(types.SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
+    with driver.blocked(stream):
+        driver.fill_slowly(tensor.data_ptr(), SIZE, 7, stream)
+        # Each would wait for ever if it made the host or the default stream wait.
+        tensor.__dlpack__(stream=-1), tensor.__dlpack__(stream=(consumer := driver.stream()))
+        assert driver.read(tensor.data_ptr(), SIZE, None) == bytes(SIZE)
+    assert driver.read(tensor.data_ptr(), SIZE, consumer) == b"\7" * SIZE
+
+
+@pytest.mark.parametrize(
+    ("profile", "device_events"), [*((profile, False) for profile in ROUTES), ("orin", True)]
+)
+@apart
+def test_a_connection_delivers_what_a_slow_stream_wrote(cuda, profile, device_events):
+    os.environ["CUDA_SIM_PROFILE"] = profile
+    here, there = tl.pipe(device_events=device_events)
+    with child(report_bytes, there):
+        for value in (1, 2):
+            copies = here.send(slowly_filled(value), PATIENCE)
+            assert (here.recv(PATIENCE), bool(copies)) == (value, profile == "copy-only")
+        assert here.routes()[-1].name == ROUTES[profile]
+        here.send(None)
+
+
+def put_and_exit(queue):
+    for value in range(3):
+        queue.put(slowly_filled(value))
+
+
+@pytest.mark.parametrize("profile", ROUTES)
+@apart
+def test_a_queue_delivers_after_its_producer_has_exited(cuda, profile):
+    os.environ["CUDA_SIM_PROFILE"] = profile
+    run_in_child(put_and_exit, queue := mp.get_context("fork").Queue())
+    for value in range(3):
+        tensor = queue.get(timeout=PATIENCE)
+        assert (tensor.device, tensor.tobytes()) == ("cuda:0", bytes([value]) * SIZE)
+
+
+@pytest.mark.parametrize("profile", ["discrete", "orin"])
+@apart
+def test_another_librarys_memory_is_copied_or_where_possible_adopted(cuda, profile):
+    os.environ["CUDA_SIM_PROFILE"] = profile
+    here, there = tl.pipe()
+    with child(report_bytes, there):
+        array = ForeignBytes(Driver(), SIZE)
+        (copy,) = here.send(array.fill_slowly(3), PATIENCE)
+        assert (copy.nbytes, here.recv(PATIENCE)) == (SIZE, 3)
+        copies = here.send(tl.adopt(array.fill_slowly(4)), PATIENCE)
+        assert (here.recv(PATIENCE), bool(copies)) == (4, profile == "orin")
+        here.send(None)
+
+
+def use_the_host_then_the_device(end, inherited):
+    end.send(filled(b"host", "cpu"))
+    for touch in (lambda: tl.empty(1, device="cuda:0"), inherited.tobytes, inherited.__dlpack__):
+        with pytest.raises(tl.Error, match="fork"):
+            touch()
+
+
+@apart
+def test_a_child_forked_after_cuda_started_keeps_the_host(cuda):
+    os.environ["CUDA_SIM_PROFILE"] = "orin"
+    (here, there), tensor = tl.pipe(), filled(b"device", "cuda:0")
+    run_in_child(use_the_host_then_the_device, there, tensor)
+    assert (here.recv(PATIENCE).tobytes(), tensor.tobytes()) == (b"host", b"device")
+
+
+def collate_on_the_gpu(indices):
+    return {"first": torch.tensor(indices[0]), "image": slowly_filled(indices[0])}
+
+
+def load_cuda_batches():
+    multiprocessing.set_forkserver_preload([__name__])
+    driver = Driver()
+    for method in ("spawn", "forkserver"):
+        options = {"collate_fn": collate_on_the_gpu, "multiprocessing_context": method}
+        batches = list(tlt.DataLoader(range(24), 3, num_workers=2, timeout=PATIENCE, **options))
+        assert [batch["first"] for batch in batches] == list(range(0, 24, 3))
+        for batch in batches:
+            assert batch["image"].route == "cuda-vmm"
+            assert read_on_a_stream(batch["image"], driver) == bytes([batch["first"]]) * SIZE
+
+
+def test_loader_workers_yield_cuda_tensors_on_jetson(cuda):
+    in_new_interpreter(load_cuda_batches, CUDA_SIM_PROFILE="orin")
+
+
+def view_as_torch_without_its_runtime(driver):
+    """torch's runtime needs a GPU, but its CUDA tensors can describe the stand-in's memory."""
+    current = types.SimpleNamespace(cuda_stream=driver.stream())
+    torch.cuda._lazy_init = lambda: None
+    torch.cuda.current_stream = lambda _device: current
+    return current
+
+
+def report_torch_bytes(end):
+    current = view_as_torch_without_its_runtime(driver := Driver())
+    while (tensor := end.recv(PATIENCE)) is not None:
+        assert tensor.is_cuda and tensor.shape == (2, SIZE // 2)
+        end.send(only_value(driver.read(tensor.data_ptr(), SIZE, current.cuda_stream)))
+        # A second view of the same memory would need torch's allocator.
+        del tensor
+
+
+@pytest.mark.newest
+@apart
+def test_torch_tensors_are_sent_after_torchs_current_stream(cuda):
+    here, there = tl.pipe()
+    with child(report_torch_bytes, there):
+        current = view_as_torch_without_its_runtime(driver := Driver())
+        tensor = tlt.as_tensor(tl.empty((2, SIZE // 2), "uint8", "cuda:0"))
+        for value in (1, 2):
+            current.cuda_stream = driver.stream()
+            driver.fill_slowly(tensor.data_ptr(), SIZE, value, current.cuda_stream)
+            assert here.send(tensor, PATIENCE) == ()
+            assert here.recv(PATIENCE) == value
+        here.send(None)
+
+
+def expect_a_plain_tensor(end):
+    torch.cuda.is_available = lambda: False
+    torch.cuda.current_stream = lambda _device: 1 / 0
+    assert end.recv(PATIENCE).tobytes() == b"abc"
+
+
+@pytest.mark.newest
+@apart
+def test_an_end_whose_torch_cannot_use_cuda_receives_a_plain_tensor(cuda):
+    here, there = tl.pipe()
+    with child(expect_a_plain_tensor, there):
+        view_as_torch_without_its_runtime(Driver())
+        here.send(tlt.as_tensor(filled(b"abc", "cuda:0")), PATIENCE)
+
+
+class GpuSamples(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return torch.full((3,), index, device="cuda")
+
+
+def double_on_the_gpu(queue, end):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for tensor in (queue.get(timeout=PATIENCE), end.recv(PATIENCE)):
+            torch.cuda._sleep(10**8)
+            end.send(tensor.mul_(2)[1:])
+    end.recv(PATIENCE)
+
+
+def use_a_real_gpu():
+    context, (here, there) = mp.get_context("spawn"), tl.pipe()
+    with child(double_on_the_gpu, queue := context.Queue(), there, context=context):
+        moved, copied = torch.ones(3, device="cuda"), torch.ones(3, device="cuda")
+        queue.put(moved)
+        assert len(here.send(copied, PATIENCE)) == 1
+        assert [here.recv(PATIENCE).tolist() for _ in range(2)] == [[2, 2]] * 2
+        assert copied.tolist() == [1, 1, 1]
+        here.send(None)
+    loader = tlt.DataLoader(GpuSamples(), 4, num_workers=1, multiprocessing_context="spawn")
+    assert torch.cat(list(loader))[:, 0].tolist() == list(range(8))
+
+
+def test_torchs_own_cuda_tensors_cross_connections_queues_and_loaders():
+    # NVML's count, which unlike `is_available` leaves later forks alone.
+    if not torch.cuda.device_count():
+        pytest.skip("needs a GPU")
+    in_new_interpreter(use_a_real_gpu)
