@@ -48,6 +48,10 @@ class CheckpointFormatError(Error, ValueError):
     """A file is not a whole, valid checkpoint."""
 
 
+class EndOfFileError(Error, EOFError):
+    """A load would cross the end of the file."""
+
+
 class CopyWarning(UserWarning):
     """Frozen memory was copied: it could not be lent, or a library might have written to it."""
 

@@ -17,3 +17,20 @@ def pipe():
     here, there = tl.pipe()
     with here, there:
         yield here, there
+
+
+@pytest.fixture
+def plugin():
+    """The path of the example plug-in."""
+    from device_support import build_plugin
+
+    return build_plugin()
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """Has the processes that the test starts use the stand-in for CUDA and cuFile."""
+    from cuda_support import stand_in
+
+    for name, value in stand_in().items():
+        monkeypatch.setenv(name, value)

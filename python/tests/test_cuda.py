@@ -10,7 +10,7 @@ import torch
 import tensorlend as tl
 import tensorlend.torch as tlt
 import tensorlend.torch.multiprocessing as mp
-from cuda_support import DLPACK_CUDA, Driver, ForeignBytes, head_of, stand_in
+from cuda_support import DLPACK_CUDA, Driver, ForeignBytes, head_of
 from device_support import apart, filled, in_new_interpreter
 from support import PATIENCE, child, run_in_child
 
@@ -21,12 +21,6 @@ ROUTES = {
     "xavier": "cuda-host-mapped",
     "copy-only": "staged-copy",
 }
-
-
-@pytest.fixture
-def cuda(monkeypatch):
-    for name, value in stand_in().items():
-        monkeypatch.setenv(name, value)
 
 
 def slowly_filled(value, driver=None):

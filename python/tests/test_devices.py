@@ -10,15 +10,10 @@ import numpy as np
 import pytest
 
 import tensorlend as tl
-from device_support import Npu, apart, build_plugin, filled
+from device_support import Npu, apart, filled
 from support import PATIENCE, child, examples_in, python, run, wait_until
 
 DATA = bytes(range(256)) * 16
-
-
-@pytest.fixture
-def plugin():
-    return build_plugin()
 
 
 def describe_and_echo(end, environment=()):

@@ -9,16 +9,11 @@ import torch
 import tensorlend as tl
 import tensorlend.torch as tlt
 import tensorlend.torch.multiprocessing as mp
-from device_support import apart, build_plugin, filled, serving
+from device_support import apart, filled, serving
 from support import PATIENCE, child, wait_until
 
 # Older releases have no back ends in Python.
 pytestmark = pytest.mark.newest
-
-
-@pytest.fixture
-def plugin():
-    return build_plugin()
 
 
 @functools.cache

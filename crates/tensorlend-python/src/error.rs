@@ -15,6 +15,7 @@ import_exception!(tensorlend._errors, ClosedError);
 import_exception!(tensorlend._errors, CopyRefusedError);
 import_exception!(tensorlend._errors, CopyWarning);
 import_exception!(tensorlend._errors, DeviceError);
+import_exception!(tensorlend._errors, EndOfFileError);
 import_exception!(tensorlend._errors, InvalidError);
 import_exception!(tensorlend._errors, LimitError);
 import_exception!(tensorlend._errors, PeerError);

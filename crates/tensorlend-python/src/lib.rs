@@ -8,6 +8,7 @@
 //! | `interop` | Tensors to and from torch, NumPy and DLPack |
 //! | `devices` | Devices as Python, torch and DLPack name them |
 //! | `checkpoint` | Loading, saving and attaching safetensors |
+//! | `gds` | GPUDirect Storage |
 //! | `blocking`, `error`, `stats` | Waiting without the GIL, exceptions, counters |
 
 mod blocking;
@@ -15,6 +16,7 @@ mod channel;
 mod checkpoint;
 mod devices;
 mod error;
+mod gds;
 mod interop;
 mod object;
 mod pool;
@@ -47,6 +49,8 @@ mod native {
         registry::{backends, devices_of, load_plugin},
     };
     #[pymodule_export]
+    use crate::gds::{GdsFile, RegisteredBuffer, is_gds_available};
+    #[pymodule_export]
     use crate::interop::torch::moving::find_or_move;
     #[pymodule_export]
     use crate::interop::torch::{empty_torch, lent_copy, note_torch_storage, to_torch};
@@ -66,6 +70,7 @@ mod native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         tensorlend::register_backends().or_raise()?;
+        storage_gds::register().or_raise()?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

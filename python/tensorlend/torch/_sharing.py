@@ -78,13 +78,13 @@ def _dense_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         raise UnsupportedError(f"a tensor of layout {tensor.layout} is not supported")
 
 
-def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def find_storage(storage: torch.UntypedStorage) -> Tensor | None:
     """Give the storage's bytes, if they can be lent."""
-    return _native.find(_bytes_of(storage))
+    return _native.find(bytes_of(storage))
 
 
 def find_or_move(tensor: torch.Tensor) -> Tensor | None:
@@ -105,7 +105,7 @@ def move_storage(
     with _moving:
         if storage._cdata in moves:
             return moves[storage._cdata][1]
-        source = _bytes_of(storage)
+        source = bytes_of(storage)
         if _native.find(source) is not None or storage.nbytes() == 0:
             return storage
         lent = _native.lent_copy(source, pool)

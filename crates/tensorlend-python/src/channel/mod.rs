@@ -82,7 +82,7 @@ impl<T> Closable<T> {
 
 /// A copy of a descriptor that Python code owns.
 #[allow(unsafe_code, reason = "Python passes descriptors as numbers")]
-fn duplicate(fd: RawFd) -> PyResult<OwnedFd> {
+pub fn duplicate(fd: RawFd) -> PyResult<OwnedFd> {
     if fd < 0 {
         return Err(InvalidError::new_err(format!("{fd} is not a descriptor")));
     }
