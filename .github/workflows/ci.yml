@@ -37,6 +37,8 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: ci/setup.sh
+      - uses: mamba-org/setup-micromamba@v2
+        if: matrix.step == 'aarch64' || matrix.step == 'cuda-stub'
       # Ubuntu keeps user namespaces from ordinary users, and the container tests need them.
       - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - uses: Swatinem/rust-cache@v2

@@ -1,6 +1,9 @@
 //! The project's tests, checks and benchmarks, as `cargo xtask`.
 
+mod aarch64;
 mod bench;
+mod conda;
+mod gpu_bundle;
 mod python;
 mod runner;
 mod steps;
@@ -47,6 +50,10 @@ enum Task {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         arguments: Vec<String>,
     },
+    /// Makes a folder that tests and benchmarks on a GPU machine with no toolchain or network.
+    GpuBundle(gpu_bundle::Options),
+    /// Builds the Python package for aarch64, such as a Jetson, on an x86-64 machine.
+    Aarch64Wheel,
 }
 
 fn main() -> Result<()> {
@@ -81,6 +88,8 @@ fn main() -> Result<()> {
             let mut chaos = workspace.cargo("run --release --package tensorlend-chaos --");
             runner::execute(chaos.args(arguments))
         }
+        Task::GpuBundle(options) => gpu_bundle::build(&workspace, &options).map(drop),
+        Task::Aarch64Wheel => aarch64::release_wheel(&workspace),
     }
 }
 

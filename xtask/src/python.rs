@@ -62,7 +62,7 @@ impl Environment {
     }
 }
 
-fn cache() -> Result<PathBuf> {
+pub fn cache() -> Result<PathBuf> {
     let home = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
     let home = home.or_else(|| Some(env::home_dir()?.join(".cache"))).context("HOME is not set")?;
     let path = home.join("tensorlend/python");

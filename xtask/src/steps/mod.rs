@@ -1,6 +1,7 @@
 //! The steps of `test` and `ci`. A new one is a function and a line here; it is then also a job on
 //! GitHub. What it needs from the system goes in `ci/setup.sh`.
 
+mod cuda;
 mod dependencies;
 mod lints;
 mod loom;
@@ -31,6 +32,7 @@ pub const CHECKS: &[Step] = &[
     step("features", lints::each_feature),
     step("rustdoc", lints::rustdoc),
     step("bench", tests::bench),
+    step("cuda-stub", cuda::without_a_driver),
     step("weakening", weakening::check),
 ];
 

@@ -1,0 +1,70 @@
+//! Building for Jetson on an x86-64 machine. The toolchain is the oldest supported Rust, so these
+//! builds check that too.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::conda;
+use crate::python::Environment;
+use crate::runner::execute;
+use crate::workspace::Workspace;
+
+pub const TARGET: &str = "aarch64-unknown-linux-gnu";
+const RUST: &str = concat!(env!("CARGO_PKG_RUST_VERSION"), ".0");
+const EMULATOR: &str = "qemu-aarch64 -L /usr/aarch64-linux-gnu";
+
+pub struct Toolchain(PathBuf);
+
+impl Toolchain {
+    pub fn install() -> Result<Self> {
+        let packages = [format!("rust={RUST}"), format!("rust-std-{TARGET}={RUST}")];
+        let name = format!("rust-{RUST}-aarch64");
+        conda::environment(&name, &packages.each_ref().map(String::as_str)).map(Self)
+    }
+
+    /// Has the cargo that `command` is, or starts, build for aarch64 and run tests under QEMU.
+    pub fn apply(&self, workspace: &Workspace, mut command: Command) -> Result<Command> {
+        command
+            .env("RUSTC", self.0.join("bin/rustc"))
+            .env("RUSTDOC", self.0.join("bin/rustdoc"))
+            .env("CARGO_BUILD_TARGET", TARGET)
+            // Two compilers in one folder would each rebuild the other's build scripts.
+            .env("CARGO_TARGET_DIR", workspace.scratch()?.join("aarch64"))
+            .env("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER", "cc")
+            .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc")
+            .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER", EMULATOR)
+            .env("TENSORLEND_TEST_RUNNER", EMULATOR);
+        Ok(command)
+    }
+}
+
+/// Builds the Python package in `profile`, for aarch64 if given the toolchain, into `folder`.
+pub fn wheel(
+    workspace: &Workspace,
+    toolchain: Option<&Toolchain>,
+    profile: &str,
+    folder: &Path,
+) -> Result<PathBuf> {
+    if folder.exists() {
+        fs::remove_dir_all(folder)?;
+    }
+    let words = format!("maturin build --profile {profile} --out");
+    let mut maturin = Environment::newest(workspace)?.command(workspace, &words);
+    maturin.arg(folder);
+    if let Some(toolchain) = toolchain {
+        maturin.args(["--target", TARGET]);
+        maturin = toolchain.apply(workspace, maturin)?;
+    }
+    execute(&mut maturin)?;
+    Ok(fs::read_dir(folder)?.next().context("maturin made no wheel")??.path())
+}
+
+/// `cargo xtask aarch64-wheel`.
+pub fn release_wheel(workspace: &Workspace) -> Result<()> {
+    let folder = workspace.scratch()?.join("aarch64-wheel");
+    println!("{}", wheel(workspace, Some(&Toolchain::install()?), "release", &folder)?.display());
+    Ok(())
+}

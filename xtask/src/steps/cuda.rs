@@ -1,0 +1,44 @@
+//! CUDA beyond the crate's own tests: real libraries with no GPU behind them, Jetson's processor,
+//! and the bundle.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::conda;
+use crate::gpu_bundle::executable;
+use crate::runner::{Runner, output_of};
+use crate::workspace::FACADE;
+
+const LIBRARY_VARIABLE: &str = "TENSORLEND_CUDA_LIBRARY";
+
+/// With NVIDIA's own stub, and with no library, `doctor` says so and the demo shares host memory.
+pub fn without_a_driver(runner: &mut Runner) -> Result<()> {
+    let toolkit = conda::environment("cuda-stub", &["--no-deps", "cuda-driver-dev_linux-64"])?;
+    let stubs = toolkit.join("targets/x86_64-linux/lib/stubs");
+    let program = executable(runner.workspace.cargo(&format!("build --package {FACADE}")), FACADE)?;
+    // By its path, since a machine with a driver would find that first.
+    let cases = [("libcuda.so", "the library is a stub"), ("absent.so", "no driver library")];
+    for (library, words) in cases {
+        let run = |arguments: &[&str]| {
+            let mut command = Command::new(&program);
+            command.args(arguments).env(LIBRARY_VARIABLE, stubs.join(library));
+            command
+        };
+        let report = output_of(&mut run(&["doctor", "--json"]));
+        runner.record(report.and_then(|report| expect_reason(&report, words)));
+        runner.check(&mut run(&["demo"]));
+    }
+    Ok(())
+}
+
+fn expect_reason(report: &str, words: &str) -> Result<()> {
+    let report: Value = serde_json::from_str(report)?;
+    let backends = report["backends"].as_array().context("doctor lists no back ends")?;
+    let cuda = backends.iter().find(|it| it["name"] == "cuda").context("doctor omits CUDA")?;
+    let reason = cuda["error"].as_str().unwrap_or_default();
+    println!("{reason}");
+    ensure!(reason.contains(words), "doctor should say {words:?} of CUDA: {cuda}");
+    Ok(())
+}
