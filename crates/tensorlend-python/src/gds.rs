@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use storage_core::Storage;
-use storage_gds::{self as gds, Error};
+use tensorlend::gds::{self, Error};
 
 use crate::channel::duplicate;
 use crate::checkpoint::{Report, report};

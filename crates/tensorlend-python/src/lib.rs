@@ -70,7 +70,6 @@ mod native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         tensorlend::register_backends().or_raise()?;
-        storage_gds::register().or_raise()?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

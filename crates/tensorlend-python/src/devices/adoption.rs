@@ -24,7 +24,7 @@ pub unsafe fn lendable(
     // SAFETY: the caller's promise. The storage is shared writable, so anyone may write it.
     let adopted = unsafe {
         match device.backend() {
-            CUDA => storage_cuda::adopt(device, address as u64, len, owner),
+            CUDA => tensorlend::cuda::adopt(device, address as u64, len, owner),
             _ => tensorlend::privateuse::adopt(device, address as u64, len, owner),
         }
     };

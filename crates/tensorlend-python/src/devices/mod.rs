@@ -15,7 +15,7 @@ pub mod streams;
 use dlpark::ffi::{DLDevice, DLDeviceType};
 use pyo3::prelude::*;
 use storage_core::{Device, Storage};
-use storage_cuda::NAME as CUDA;
+use tensorlend::cuda::NAME as CUDA;
 
 use crate::error::{DeviceError, OrRaise};
 

@@ -4,7 +4,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use storage_core::backend::backend;
 use storage_core::{Device, Storage, Stream};
-use storage_cuda::Gpu;
+use tensorlend::cuda::Gpu;
 
 use super::CUDA;
 use crate::error::{InvalidError, OrRaise, UnsupportedError, type_name};
