@@ -3,6 +3,7 @@
 
 mod cuda;
 mod dependencies;
+mod gds;
 mod lints;
 mod loom;
 mod python;
@@ -17,6 +18,7 @@ use crate::runner::Runner;
 pub const TESTS: &[Step] = &[
     step("rust", tests::rust),
     step("loom", loom::models),
+    step("cufile", gds::real_cufile),
     step("python", python::newest),
     step("python-oldest", python::oldest),
     step("install", python::install),
@@ -33,6 +35,7 @@ pub const CHECKS: &[Step] = &[
     step("rustdoc", lints::rustdoc),
     step("bench", tests::bench),
     step("cuda-stub", cuda::without_a_driver),
+    step("other-systems", gds::other_systems),
     step("weakening", weakening::check),
 ];
 
