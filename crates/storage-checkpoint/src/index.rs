@@ -10,7 +10,7 @@ use serde::de::{self, Deserializer, MapAccess, Visitor};
 
 use crate::header::malformed;
 use crate::source::Source;
-use crate::{Error, MAX_HEADER_BYTES, Result};
+use crate::{Error, MAX_HEADER_BYTES, Result, lookalike};
 
 /// The file of each tensor, relative to the index's folder.
 #[derive(Default)]
@@ -21,9 +21,11 @@ struct Index {
     weight_map: Option<WeightMap>,
 }
 
-/// Whether a file that is not safetensors starts as an index does.
-pub(crate) fn is_json(start: &[u8]) -> bool {
-    UTF_8.decode(start).0.trim_start().starts_with('{')
+/// Whether a file that is not safetensors was meant for an index, and so should be judged as one.
+pub(crate) fn is_meant(source: &Source) -> Result<bool> {
+    let (start, is_named) = (source.start()?, source.path.extension() == Some("json".as_ref()));
+    Ok(UTF_8.decode(&start).0.trim_start().starts_with('{')
+        || is_named && lookalike::describe(&start) == lookalike::UNKNOWN)
 }
 
 pub(crate) fn read(source: &Source) -> Result<WeightMap> {

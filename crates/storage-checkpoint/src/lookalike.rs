@@ -1,5 +1,7 @@
 //! Recognises the files that people pass for a checkpoint by mistake.
 
+pub(crate) const UNKNOWN: &str = "it does not start with a header's length and a JSON object";
+
 /// What a file that starts with `start`, and not as safetensors does, is instead.
 pub(crate) fn describe(start: &[u8]) -> &'static str {
     let text = start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(start).trim_ascii_start();
@@ -24,6 +26,6 @@ pub(crate) fn describe(start: &[u8]) -> &'static str {
             "it is an HTML or XML page, probably from a failed download; download the file again"
         }
         _ if text.starts_with(b"{") => "it is JSON text",
-        _ => "it does not start with a header's length and a JSON object",
+        _ => UNKNOWN,
     }
 }

@@ -49,7 +49,7 @@ impl Shards {
         for file in &files {
             let source = Source::open(file)?;
             match source.contents() {
-                Err(Error::NotSafetensors { .. }) if index::is_json(&source.start()?) => {
+                Err(Error::NotSafetensors { .. }) if index::is_meant(&source)? => {
                     found.add_index(&source, names)?;
                 }
                 contents => found.add(source, contents?),

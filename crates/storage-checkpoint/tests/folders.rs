@@ -115,6 +115,8 @@ fn a_bad_index_is_named() {
         (index_text(&[("a", "/other.safetensors")]), "not a file in its folder"),
         (index_text(&[("a", FIRST), ("a", SECOND)]), "\"a\" is put in two files"),
         (index_text(&[("a", FIRST)])[..70].into(), "not a valid index: EOF"),
+        ("// shards\n{}".into(), "not a valid index: expected value at line 1"),
+        ("<html>404</html>".into(), "HTML"),
         (r#"{"model_type": "gpt2"}"#.into(), "no \"weight_map\""),
     ];
     for (text, cause) in cases {

@@ -26,6 +26,8 @@ pub enum Job {
     Load(PathBuf),
     PeakMemory(PathBuf),
     Attach(PathBuf),
+    /// Reads a byte of each page that is mapped already.
+    Touch(PathBuf),
     Save {
         model: PathBuf,
         to: PathBuf,
@@ -49,6 +51,10 @@ impl Job {
             }),
             Self::Load(model) => timed(|| touched(load(model)?.tensors)),
             Self::Attach(socket) => timed(|| touched(attach(socket)?.tensors)),
+            Self::Touch(socket) => {
+                let tensors = touched(attach(socket)?.tensors)?;
+                timed(|| touched(tensors))
+            }
             Self::PeakMemory(model) => touched(load(model)?.tensors).and_then(|_| peak_memory()),
             Self::Save { model, to } => {
                 let tensors = load(model)?.tensors;

@@ -4,7 +4,7 @@ mod jobs;
 mod setup;
 
 use std::cell::OnceCell;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
@@ -93,16 +93,17 @@ fn run(suite: &mut Suite) -> Result<()> {
     );
 
     let (folder, server) = (tempfile::tempdir()?, OnceCell::new());
-    let attach = || {
+    let ask = |job: fn(PathBuf) -> Job| {
         let socket = folder.path().join("socket");
         if server.get().is_none() {
             let _ = server.set(tensorlend::serve(setup.warm()?, &socket)?);
         }
-        measure(Job::Attach(socket))
+        measure(job(socket))
     };
     suite.run(
-        Case::new("checkpoint attach", MS, attach)
+        Case::new("checkpoint attach", MS, || ask(Job::Attach))
             .peer("tensorlend's warm load", speedup(30.0, 5.0), warm_load)
+            .floor("touching mapped pages", || ask(Job::Touch))
             .needs(MODEL, setup.has_model()),
     );
     drop(server);
