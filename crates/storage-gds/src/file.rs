@@ -8,15 +8,17 @@ use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::{Mutex, MutexGuard};
 
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
+use storage_core::process::{PerProcess, lock};
 use storage_core::{Storage, StorageMut};
 use storage_cuda::Gpu;
 
 use crate::buffer::hold_registrations;
 use crate::cufile::{CuFile, Direction, Fault, Handle};
 use crate::plain::Plain;
-use crate::span::{Place, Span};
+use crate::span::{Place, Span, check_exporter};
 use crate::{Error, IoPath, Options, Result, Transfer};
 
 /// cuFile's own default for one request.
@@ -39,6 +41,12 @@ struct Registration {
     /// Dropped before its file.
     handle: Handle,
     _file: File,
+}
+
+/// One for all files, since two may be the same.
+fn turn_at_edges() -> MutexGuard<'static, ()> {
+    static TURN: PerProcess<Mutex<()>> = PerProcess::new();
+    lock(TURN.get_or_init(Mutex::default))
 }
 
 /// A new description of the same file, whose flags are its own.
@@ -115,7 +123,7 @@ impl GdsFile {
 
     /// [`GdsFile::load`] for shared-writable storage. Holders order their accesses themselves.
     pub fn load_shared(&self, storage: &Storage, offset: u64) -> Result<Transfer> {
-        self.transfer(&Span::of(storage, Direction::Load, 0..storage.len(), offset)?)
+        self.shared(storage, Direction::Load, 0..storage.len(), offset)
     }
 
     /// Writes `storage` to the file at `offset`. It is durable after [`GdsFile::sync`].
@@ -130,12 +138,24 @@ impl GdsFile {
         range: Range<usize>,
         offset: u64,
     ) -> Result<Transfer> {
-        self.transfer(&Span::of(storage, Direction::Save, range, offset)?)
+        self.shared(storage, Direction::Save, range, offset)
     }
 
     /// Waits until what was saved is on the disk.
     pub fn sync(&self) -> Result<()> {
         self.plain.file.sync_all().map_err(|cause| self.plain.failed("fsync", cause))
+    }
+
+    fn shared(
+        &self,
+        storage: &Storage,
+        direction: Direction,
+        range: Range<usize>,
+        offset: u64,
+    ) -> Result<Transfer> {
+        let transfer = self.transfer(&Span::of(storage, direction, range, offset)?)?;
+        check_exporter(storage)?;
+        Ok(transfer)
     }
 
     fn transfer(&self, span: &Span<'_>) -> Result<Transfer> {
@@ -154,7 +174,7 @@ impl GdsFile {
             (Place::Elsewhere, _) => format!("cuFile does not reach {}", span.device),
             (Place::Cuda(_), Err(refusal)) => refusal.clone(),
             (Place::Cuda(base), Ok(Registration { handle, .. })) => {
-                match self.through_cufile(handle, span, base) {
+                match self.by_pages(handle, span, base) {
                     Err(error) if !self.options.is_strict && is_refusal(&error) => {
                         error.to_string()
                     }
@@ -165,6 +185,8 @@ impl GdsFile {
         if self.options.is_strict {
             return Err(Error::FallbackRefused { path: self.plain.path.clone(), reason });
         }
+        // cuFile may be writing the neighbours of what it has just refused.
+        let _turn = (span.direction == Direction::Save && registration.is_ok()).then(turn_at_edges);
         self.plain.transfer(span, threads)?;
         Ok(Transfer::new(IoPath::Fallback, len).because(reason))
     }
@@ -187,6 +209,25 @@ impl GdsFile {
             }
             _ => Ok(()),
         }
+    }
+
+    /// A direct write of part of a page reads and rewrites all of it, which could undo another
+    /// thread's save of the bytes beside it. So such parts are written one at a time.
+    fn by_pages(&self, handle: &Handle, span: &Span<'_>, base: u64) -> Result<Transfer> {
+        if span.direction == Direction::Load {
+            return self.through_cufile(handle, span, base);
+        }
+        let Some([head, pages, tail]) = span.split_at_pages() else {
+            let _turn = turn_at_edges();
+            return self.through_cufile(handle, span, base);
+        };
+        let mut transfer = self.through_cufile(handle, &pages, base)?;
+        for edge in [head, tail].iter().filter(|edge| !edge.range.is_empty()) {
+            let _turn = turn_at_edges();
+            self.plain.transfer(edge, 1)?;
+        }
+        transfer.bytes = span.range.len();
+        Ok(transfer)
     }
 
     fn through_cufile(&self, handle: &Handle, span: &Span<'_>, base: u64) -> Result<Transfer> {

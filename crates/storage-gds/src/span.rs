@@ -56,6 +56,14 @@ impl Place {
     }
 }
 
+/// Memory that came by legacy IPC goes with its exporter, which only the back end can tell.
+pub fn check_exporter(storage: &Storage) -> Result<(), Error> {
+    if storage.route() == Some(storage_cuda::IPC_ROUTE) {
+        storage.read(0, &mut vec![0; storage.len().min(1)])?;
+    }
+    Ok(())
+}
+
 impl<'a> Span<'a> {
     pub fn to_fill(storage: &'a mut StorageMut, offset: u64) -> Result<Self, Error> {
         storage.synchronize()?;
@@ -79,13 +87,23 @@ impl<'a> Span<'a> {
         }
         Error::check_bounds(range.start, range.len(), storage.len())?;
         storage.synchronize()?;
-        if storage.route() == Some(storage_cuda::IPC_ROUTE) {
-            // Such memory goes with its exporter, which only the back end can tell.
-            storage.read(0, &mut vec![0; storage.len().min(1)])?;
-        }
+        check_exporter(storage)?;
         // SAFETY: the range is within the storage, which is written only if it allows that.
         let (memory, start) = unsafe { storage.memory() }?;
         Ok(Self { direction, device: storage.device(), memory, start, range, offset })
+    }
+
+    /// What comes before its whole pages of the file, those pages, and the rest; if it has any.
+    pub fn split_at_pages(&self) -> Option<[Self; 3]> {
+        let (page, len) = (rustix::param::page_size(), self.range.len());
+        let head = (self.offset.next_multiple_of(page as u64) - self.offset) as usize;
+        let end = head + len.checked_sub(head)? / page * page;
+        let part = |part: Range<usize>| Self {
+            range: self.range.start + part.start..self.range.start + part.end,
+            offset: self.offset + part.start as u64,
+            ..*self
+        };
+        (end > head).then(|| [0..head, head..end, end..len].map(part))
     }
 
     pub fn place(&self) -> Place {

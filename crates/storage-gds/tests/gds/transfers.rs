@@ -18,6 +18,7 @@ tests![
     each_transfer_tells_its_path,
     a_large_transfer_is_split,
     short_transfers_are_finished,
+    a_save_gives_cufile_its_whole_pages_alone,
     a_refused_file_goes_by_the_fallback,
     a_file_in_memory_loads_with_an_old_cufile,
     both_error_conventions_are_decoded,
@@ -66,12 +67,19 @@ fn short_transfers_are_finished() {
     set_env("CUDA_SIM_CUFILE_SHORT", "1000");
     fail(&format!("cuFileRead={}@2x1", libc::EINTR));
     assert_eq!(round_trip(10_001).path, IoPath::Direct);
-    assert_eq!([calls("cuFileWrite"), calls("cuFileRead")], [11, 12]);
+    assert_eq!([calls("cuFileWrite"), calls("cuFileRead")], [5, 12]);
 
     let (file, storage) = (GdsFile::create("data").unwrap(), holding(&[1; 5000]));
     fail("cuFileRead=0@1,cuFileWrite=0@1");
     assert_fails!(file.load_shared(&storage, 0), Error::Io { .. }, "data", "end of file");
     assert_fails!(file.save(&storage, 0), Error::Io { .. }, "data", "write zero");
+}
+
+fn a_save_gives_cufile_its_whole_pages_alone() {
+    let page = rustix::param::page_size();
+    set_env("CUDA_SIM_CUFILE_SHORT", page.to_string());
+    // It starts 13 bytes into the first page, and so ends 13 bytes into the fifth.
+    assert_eq!((round_trip(4 * page).path, calls("cuFileWrite")), (IoPath::Direct, 3));
 }
 
 fn a_refused_file_goes_by_the_fallback() {
