@@ -21,6 +21,11 @@ use crate::Result;
 /// After `accept` or a new thread has failed, as at the descriptor limit.
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
 
+/// Without these, stalled clients would pile up until no descriptor is left for the others.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+/// Long enough for a staged copy of a large model.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(600);
+
 /// Loads `checkpoint` into sealed host memory and serves it at `socket`. For another device or
 /// other options, use [`Server::start`].
 pub fn serve(checkpoint: impl AsRef<Path>, socket: impl AsRef<Path>) -> Result<Server> {
@@ -133,14 +138,19 @@ impl Shared {
     /// An error is for the client to read.
     fn answer(&self, connection: &Connection) -> Result<(), String> {
         let failed = |cause: Error| cause.to_string();
-        let request = serde_json::from_slice(&connection.recv().map_err(failed)?.payload)
+        let request = connection
+            .recv_timeout(REQUEST_TIMEOUT)
+            .map_err(|cause| format!("it got no request: {cause}"))?;
+        let request = serde_json::from_slice(&request.payload)
             .map_err(|cause| format!("it does not know the request: {cause}"))?;
-        let say = |reply| connection.send(&encode(&reply, Vec::new())?).map(drop);
+        let say =
+            |reply| connection.send_timeout(&encode(&reply, Vec::new())?, REPLY_TIMEOUT).map(drop);
         let names = match request {
             Request::Status {} => return say(Reply::Status(self.status())).map_err(failed),
             Request::Attach { names } => names,
         };
-        let receipt = connection.send(&self.weights(names)?).map_err(failed)?;
+        let receipt =
+            connection.send_timeout(&self.weights(names)?, REPLY_TIMEOUT).map_err(failed)?;
         self.attaches.fetch_add(1, Relaxed);
         let Some(copy) = receipt.copies.into_iter().next() else { return Ok(()) };
         say(Reply::Copied { reason: copy.reason }).map_err(failed)

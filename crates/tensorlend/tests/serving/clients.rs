@@ -15,6 +15,7 @@ test_support::tests![
     clients_keep_their_weights_when_the_server_is_killed,
     clients_are_counted_until_they_let_go_or_die,
     stalled_clients_delay_nobody,
+    a_silent_client_is_told_and_dropped,
     a_crowd_attaches_under_a_low_descriptor_limit,
     a_client_in_a_container_attaches,
     an_early_client_waits_for_the_server,
@@ -76,6 +77,16 @@ fn stalled_clients_delay_nobody() {
     assert!(server.end(Signal::TERM).success());
     staller.resume();
     staller.ask("go on");
+}
+
+fn a_silent_client_is_told_and_dropped() {
+    let _server = Served::start();
+    let silent = connect(SOCKET).unwrap();
+    assert_has(
+        &String::from_utf8_lossy(&silent.recv_timeout(LONG).unwrap().payload),
+        &["no request"],
+    );
+    assert_fails!(silent.recv_timeout(LONG), ChannelError::Closed);
 }
 
 fn a_crowd_attaches_under_a_low_descriptor_limit() {
