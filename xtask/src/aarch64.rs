@@ -62,6 +62,11 @@ pub fn wheel(
     Ok(fs::read_dir(folder)?.next().context("maturin made no wheel")??.path())
 }
 
+/// `cargo xtask aarch64`.
+pub fn cargo(workspace: &Workspace, arguments: &[String]) -> Result<()> {
+    execute(Toolchain::install()?.apply(workspace, workspace.cargo(""))?.args(arguments))
+}
+
 /// `cargo xtask aarch64-wheel`.
 pub fn release_wheel(workspace: &Workspace) -> Result<()> {
     let folder = workspace.scratch()?.join("aarch64-wheel");

@@ -54,6 +54,11 @@ enum Task {
     GpuBundle(gpu_bundle::Options),
     /// Builds the Python package for aarch64, such as a Jetson, on an x86-64 machine.
     Aarch64Wheel,
+    /// Runs a cargo command, such as `test -p storage-cuda`, for aarch64 and under QEMU.
+    Aarch64 {
+        #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
 }
 
 fn main() -> Result<()> {
@@ -89,6 +94,7 @@ fn main() -> Result<()> {
             runner::execute(chaos.args(arguments))
         }
         Task::GpuBundle(options) => gpu_bundle::build(&workspace, &options).map(drop),
+        Task::Aarch64 { arguments } => aarch64::cargo(&workspace, &arguments),
         Task::Aarch64Wheel => aarch64::release_wheel(&workspace),
     }
 }

@@ -57,8 +57,7 @@ impl Backend for Cuda {
     }
 
     fn synchronize(&self, device: Device, stream: Stream) -> Result<()> {
-        let stream = streams::resolve(Gpu::of(device)?, stream)?;
-        Ok(stream.map_or(Ok(()), |stream| stream.synchronize())?)
+        streams::synchronize(Gpu::of(device)?, stream)
     }
 
     fn record(&self, device: Device, stream: Stream) -> Result<Option<Box<dyn Fence>>> {

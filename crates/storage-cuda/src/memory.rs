@@ -61,6 +61,11 @@ impl DeviceMemory {
         }
         match &self.source {
             Source::Vmm(mapped) => mapped.allow(peer)?,
+            Source::Own(_) if !ours.is_ipc_capable(self.address)? => {
+                let reason =
+                    "the memory is not from cuMemAlloc, so only its allocator can grant it";
+                return Err(Error::unavailable("peer access", reason));
+            }
             Source::Own(_) | Source::Opened(_) => theirs.enable_peer(ours)?,
         }
         peers.push(peer.index);
@@ -76,7 +81,9 @@ unsafe impl Memory for DeviceMemory {
 
     fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         // SAFETY: `locate` has checked the range.
-        unsafe { staging::read(self.gpu, self.locate(offset, into.len())?, into) }
+        unsafe { staging::read(self.gpu, self.locate(offset, into.len())?, into) }?;
+        // An exporter that died meanwhile has left the bytes undefined.
+        self.check_usable()
     }
 
     fn write(&self, offset: usize, from: &[u8]) -> Result<()> {

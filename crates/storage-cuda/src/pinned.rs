@@ -21,6 +21,9 @@ use crate::routes::host_mapped;
 ///
 /// Pinned pages go back to the system only with their whole segment. In a forked child, which has
 /// no driver, the pool gives ordinary host memory.
+///
+/// A cudarc copy to or from a slice of pinned memory returns before it has run: synchronise its
+/// stream before the bytes are touched, sent or dropped.
 pub fn pinned_pool(device: Device) -> Result<PoolBuilder> {
     let (gpu, generation) = (Gpu::of(device)?, Generation::current());
     host_mapped::check_support(gpu)?;
@@ -63,6 +66,9 @@ pub(crate) fn is_pinned(bytes: &[u8]) -> bool {
 
 /// A private buffer of pinned memory, aligned to 4 KiB. A storage's `read` and `write` copy it
 /// with no staging. In a forked child it is empty, since the driver may withhold its pages.
+///
+/// A cudarc copy to or from a slice of pinned memory returns before it has run: synchronise its
+/// stream before the bytes are touched, sent or dropped.
 pub struct PinnedBuffer {
     start: NonNull<u8>,
     len: usize,

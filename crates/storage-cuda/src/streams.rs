@@ -107,7 +107,7 @@ pub(crate) struct Mark {
 impl Mark {
     fn new(gpu: &'static Gpu, stream: RawStream) -> Result<Self> {
         // An event is not done until the GPU has seen it, even on an idle stream.
-        if stream.is_idle()? {
+        if !stream.is_per_thread && stream.is_idle()? {
             return Ok(Self { gpu, event: None });
         }
         let is_ours = stream.context == gpu.context()?;
@@ -143,9 +143,15 @@ pub(crate) fn fence(gpu: &'static Gpu, stream: Stream) -> Result<StreamFence> {
     resolve(gpu, stream)?.map(mark).transpose().map(StreamFence)
 }
 
+pub(crate) fn synchronize(gpu: &'static Gpu, stream: Stream) -> Result<()> {
+    let Some(stream) = resolve(gpu, stream)? else { return Ok(()) };
+    let _barrier = stream.is_per_thread.then(|| Mark::new(gpu, *stream)).transpose()?;
+    Ok(stream.synchronize()?)
+}
+
 /// Makes the work that `later` gets from now on wait for the work now queued on `earlier`.
 pub(crate) fn order(gpu: &'static Gpu, earlier: RawStream, later: RawStream) -> Result<()> {
-    if earlier != later
+    if (earlier != later || earlier.is_per_thread)
         && let Some(event) = &Mark::new(gpu, earlier)?.event
     {
         // A wait covers the recording before it, so the event is free for another at once.

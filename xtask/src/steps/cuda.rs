@@ -1,14 +1,17 @@
 //! CUDA beyond the crate's own tests: real libraries with no GPU behind them, Jetson's processor,
 //! and the bundle.
 
+use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::conda;
-use crate::gpu_bundle::executable;
-use crate::runner::{Runner, output_of};
+use crate::gpu_bundle::{self, executable};
+use crate::python::Environment;
+use crate::runner::{Runner, execute, output_of};
 use crate::workspace::FACADE;
 
 const LIBRARY_VARIABLE: &str = "TENSORLEND_CUDA_LIBRARY";
@@ -41,4 +44,30 @@ fn expect_reason(report: &str, words: &str) -> Result<()> {
     println!("{reason}");
     ensure!(reason.contains(words), "doctor should say {words:?} of CUDA: {cuda}");
     Ok(())
+}
+
+/// The bundle's script, on the stand-in and with one case of the suite for each route.
+pub fn bundle(runner: &mut Runner) -> Result<()> {
+    let workspace = runner.workspace;
+    let folder =
+        gpu_bundle::build(workspace, &gpu_bundle::Options { aarch64: false, debug: true })?;
+    let stand_in = output_of(&mut workspace.cargo("run --quiet --package cuda-sim"))?;
+    let mut script = Command::new(folder.join("run.sh"));
+    script.arg("tensors_cross_both_ways").env("LD_LIBRARY_PATH", stand_in.trim());
+    script.env("PYTHON", Environment::newest(workspace)?.program("python"));
+    let outcome = execute(&mut script);
+    // Its timings are the stand-in's, and must not pass for a GPU's.
+    let report = take(&folder.join("report.txt"))?;
+    let passes = report.lines().filter(|line| line.starts_with("PASS ")).count();
+    runner.record(outcome.and_then(|()| {
+        ensure!(passes == 9, "{passes} of the script's 9 parts passed:\n{report}");
+        Ok(())
+    }));
+    Ok(())
+}
+
+fn take(path: &Path) -> Result<String> {
+    let text = fs::read_to_string(path).context("the script wrote no report")?;
+    fs::remove_file(path)?;
+    Ok(text)
 }

@@ -36,6 +36,7 @@ pub const CHECKS: &[Step] = &[
     step("bench", tests::bench),
     step("cuda-stub", cuda::without_a_driver),
     step("other-systems", gds::other_systems),
+    step("gpu-bundle", cuda::bundle),
     step("weakening", weakening::check),
 ];
 

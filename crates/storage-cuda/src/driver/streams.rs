@@ -14,6 +14,9 @@ use super::{Context, IpcHandle, Result};
 pub(crate) struct RawStream {
     pub context: Context,
     raw: CUstream,
+    /// It is the legacy stream in place of some thread's own. That thread's work comes before
+    /// whatever is queued here next, but a query need not see it.
+    pub is_per_thread: bool,
 }
 
 // SAFETY: the driver's handles belong to the process, and its calls are thread-safe.
@@ -31,12 +34,17 @@ impl Context {
         const PER_THREAD: usize = 2;
         // Any thread may use the result. The legacy stream is ordered with every thread's own.
         if raw.addr() <= PER_THREAD {
-            return Ok(RawStream { context: self, raw: ptr::null_mut() });
+            let is_per_thread = raw.addr() == PER_THREAD;
+            return Ok(RawStream { context: self, raw: ptr::null_mut(), is_per_thread });
         }
         let mut owner = ptr::null_mut();
         // SAFETY: the caller vouches for the stream, and the pointer is to a local.
         self.run(|driver| unsafe { call!(driver, cuStreamGetCtx(raw, &mut owner)) })?;
-        Ok(RawStream { context: Self { driver: self.driver, raw: owner }, raw })
+        Ok(RawStream {
+            context: Self { driver: self.driver, raw: owner },
+            raw,
+            is_per_thread: false,
+        })
     }
 
     /// A stream that is not ordered with the legacy one.
@@ -44,7 +52,7 @@ impl Context {
         let (mut raw, flags) = (ptr::null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
         // SAFETY: the pointer is to a local.
         self.run(|driver| unsafe { call!(driver, cuStreamCreate(&mut raw, flags)) })?;
-        Ok(OwnedStream(RawStream { context: self, raw }))
+        Ok(OwnedStream(RawStream { context: self, raw, is_per_thread: false }))
     }
 
     pub fn create_event(self, is_interprocess: bool) -> Result<Event> {
