@@ -8,6 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use crate::aarch64::Toolchain;
 use crate::conda;
 use crate::gpu_bundle::{self, executable};
 use crate::python::Environment;
@@ -45,6 +46,28 @@ fn expect_reason(report: &str, words: &str) -> Result<()> {
     ensure!(reason.contains(words), "doctor should say {words:?} of CUDA: {cuda}");
     Ok(())
 }
+
+/// Tests of the core, the channel and the Jetson profiles under QEMU, built by the oldest Rust.
+pub fn aarch64(runner: &mut Runner) -> Result<()> {
+    let (workspace, toolchain) = (runner.workspace, Toolchain::install()?);
+    let cargo = |words: &str| toolchain.apply(workspace, workspace.cargo(words));
+    runner.check(&mut cargo(&format!("check --all-features --package {FACADE}"))?);
+    for (target, filter) in EMULATED {
+        // The same packages each time, so that their dependencies are built once.
+        let packages = "-p storage-core -p storage-channel -p storage-cuda";
+        runner.test(cargo(&format!("test {packages} --test {target} -- {filter}"))?)?;
+    }
+    Ok(())
+}
+
+/// Test targets and filters. Starting a process under QEMU is slow, and its user mode has no
+/// seccomp filters and ignores `MADV_REMOVE`, so this is a selection.
+const EMULATED: &[(&str, &str)] = &[
+    ("storage", "adoption::"),
+    ("channel", "crashes::"),
+    ("cuda", "routes::an_"),
+    ("cuda", "costs::a_steady_hand_off_by_mapped_host_memory"),
+];
 
 /// The bundle's script, on the stand-in and with one case of the suite for each route.
 pub fn bundle(runner: &mut Runner) -> Result<()> {

@@ -37,6 +37,7 @@ pub const CHECKS: &[Step] = &[
     step("cuda-stub", cuda::without_a_driver),
     step("other-systems", gds::other_systems),
     step("gpu-bundle", cuda::bundle),
+    step("aarch64", cuda::aarch64),
     step("weakening", weakening::check),
 ];
 
