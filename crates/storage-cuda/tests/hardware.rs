@@ -36,7 +36,7 @@ fn survey() -> Outcome<String> {
 
 fn skip(reason: String) -> ExitCode {
     let trial = Trial::ignorable_test("conformance", move || {
-        println!("\nSKIP hardware::conformance: {reason}");
+        println!("\nSKIP conformance: {reason}");
         Ok(Completion::ignored_with(reason))
     });
     libtest_mimic::run(&Arguments { filter: None, ..Arguments::from_args() }, vec![trial])
