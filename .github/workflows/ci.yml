@@ -44,4 +44,5 @@ jobs:
       - uses: Swatinem/rust-cache@v2
         with:
           key: ${{ matrix.step }}
-      - run: cargo xtask ci ${{ matrix.step }}
+      # The tests of other users need root, and a skip would fail the step.
+      - run: sudo --preserve-env env "PATH=$PATH" cargo xtask ci ${{ matrix.step }}
