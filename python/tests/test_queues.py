@@ -5,6 +5,7 @@ import os
 import queue
 import signal
 import threading
+import time
 
 import pytest
 import torch
@@ -86,6 +87,29 @@ def test_puts_beyond_the_kernels_room_neither_block_nor_get_lost_at_exit():
         assert all_put.wait(PATIENCE)
         assert all(items.get(timeout=PATIENCE) == number for number in range(OVERFLOWING))
     assert items.empty()
+
+
+def put_after_the_exit_hooks(items):
+    def put_all():
+        time.sleep(0.5)  # By then the target has returned.
+        for number in range(OVERFLOWING):
+            items.put(number)
+
+    threading.Thread(target=put_all).start()
+
+
+def test_puts_of_a_thread_that_outlives_the_target_are_not_lost():
+    items = FORK.Queue()
+    with child(put_after_the_exit_hooks, items, context=FORK):
+        time.sleep(1.5)  # So that the socket fills.
+        assert all(items.get(timeout=PATIENCE) == number for number in range(OVERFLOWING))
+
+
+def test_a_message_keeps_the_values_of_a_tensor_whose_memory_is_replaced():
+    tensor = torch.full((1 << 24,), 7, dtype=torch.uint8)
+    message = tl.Message(tensors=[tensor])
+    tensor.data = torch.zeros(1, dtype=torch.uint8)
+    assert message.tensors[0].tobytes() == bytes([7]) * (1 << 24)
 
 
 def abandon_a_backlog(inherited):

@@ -12,6 +12,20 @@ use crate::{interop, stats};
 #[pyclass(frozen, module = "tensorlend")]
 pub struct Message(pub storage_channel::Message);
 
+/// torch frees a private tensor's memory when it is shared or given new data, so a message that
+/// outlives the call takes a snapshot of it.
+fn keep(tensor: &Bound<'_, PyAny>) -> PyResult<storage_core::Tensor> {
+    match interop::expect_tensor(tensor)? {
+        interop::Source::Foreign(view)
+            if view.lent().is_none() && tensor.hasattr("untyped_storage")? =>
+        {
+            let snapshot = tensor.call_method0("detach")?.call_method0("clone")?;
+            interop::expect_tensor(&snapshot)?.into_tensor()
+        }
+        source => source.into_tensor(),
+    }
+}
+
 #[pymethods]
 impl Message {
     #[new]
@@ -23,7 +37,7 @@ impl Message {
     ) -> PyResult<Self> {
         let payload = payload.map(bytes_of).transpose()?;
         let payload = payload.as_ref().map_or(&[][..], |bytes| bytes.as_bytes());
-        let tensors = tensors.iter().flatten().map(|t| interop::expect_tensor(t)?.into_tensor());
+        let tensors = tensors.iter().flatten().map(keep);
         let tensors = tensors.collect::<PyResult<Vec<_>>>()?;
         Ok(Self(storage_channel::Message::new(payload, tensors).with_kind(Kind(kind))))
     }

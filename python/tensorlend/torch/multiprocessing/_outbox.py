@@ -39,6 +39,9 @@ class Outbox:
             if self._feeder is None:
                 self._start_feeder()
             self._waiting.append(message)
+        # The exit hooks may have run already, under a thread that outlives the process's target.
+        if self.holds_up_exit and util.is_exiting() and not threading.current_thread().daemon:
+            self.join()
 
     def _start_feeder(self) -> None:
         at_exit = util.Finalize(None, self._flush_at_exit, exitpriority=_EXIT_PRIORITY)
@@ -51,6 +54,10 @@ class Outbox:
     def _feed(self, at_exit: "util.Finalize[None]") -> None:
         while True:
             with self._lock:
+                # A `put` in the middle of `_start_feeder` starts a second thread.
+                if self._feeder is not threading.current_thread():
+                    at_exit.cancel()
+                    return
                 if not self._waiting:
                     self._feeder = None
                     at_exit.cancel()
