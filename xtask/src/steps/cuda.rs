@@ -65,6 +65,7 @@ pub fn aarch64(runner: &mut Runner) -> Result<()> {
 const EMULATED: &[(&str, &str)] = &[
     ("storage", "adoption::"),
     ("channel", "crashes::"),
+    ("channel", "at_the_descriptor_limit_a_receive"),
     ("conformance", "tensors_cross_both_ways"),
     ("cuda", "routes::an_"),
     ("cuda", "costs::a_steady_hand_off_by_mapped_host_memory"),
