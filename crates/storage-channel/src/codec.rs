@@ -83,9 +83,3 @@ pub(crate) fn read_head(
     }
     Ok(())
 }
-
-/// A buffer for `len` bytes that a peer has announced. Failing to get one is no reason to abort.
-pub(crate) fn buffer(len: usize) -> Result<Vec<u8>> {
-    bytemuck::try_zeroed_vec(len)
-        .map_err(|()| Error::os("allocating a message's buffer", std::io::ErrorKind::OutOfMemory))
-}

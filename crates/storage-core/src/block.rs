@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use triomphe::UniqueArc;
 
 use crate::backend::backend;
+use crate::faults::Fault;
 use crate::lease::Lease;
 use crate::pool::{Heap, Span};
 use crate::process::{Backoff, Generation, lock, schedule, schedule_blocking};
@@ -43,6 +44,7 @@ impl Home {
     fn release(&self) {
         match self {
             Self::Private(_) => {}
+            Self::Received { .. } if Fault::NeverRelease.is_planted() => {}
             Self::Received { lease, slot } => lease.release(*slot),
             Self::Pooled { lease, heap, span } => {
                 lease.release(span.slot);

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
 use crate::backend::{Exported, Route};
+use crate::faults::Step;
 use crate::lease::{Lease, Seat};
 use crate::ledger::{LedgerId, OWNER_COLUMN, Phase};
 use crate::process::{ForkHook, PerProcess, Registration};
@@ -93,6 +94,7 @@ impl Handle {
         bytes.extend(tickets);
         bytes.put_size(storages.len());
         bytes.extend(loans);
+        Step::HandleExported.reached();
         Ok(Self { bytes, descriptors })
     }
 
@@ -129,11 +131,13 @@ impl Handle {
             storages.push(loan.into_storage(lease.clone()));
         }
         reader.finish()?;
+        Step::HoldsCounted.reached();
         // If the offers still stand, they kept the bytes until our own holds were counted.
         for (ticket, lease) in tickets.iter().zip(&leases) {
             if !lease.ledger().state(ticket.column).advance(ticket.tenure, Phase::Free) {
                 return Err(Error::invalid("handle", "it has been opened before"));
             }
+            Step::OfferFreed.reached();
         }
         Ok((leases, storages))
     }

@@ -19,24 +19,32 @@
 //! # Ok::<(), storage_core::Error>(())
 //! ```
 //!
-//! This crate knows no transport and no vendor. Devices plug in through [`backend`]; transports
-//! that want hand-offs without system calls build on [`transport`].
+//! This crate knows no transport and no vendor. Devices plug in through [`backend`].
+//!
+//! The modules that these pages leave out serve tensorlend's other crates, and may change in any
+//! release.
 
 pub mod backend;
 mod block;
 mod device;
 mod dtype;
 mod error;
+#[doc(hidden)]
+pub mod faults;
 mod handle;
 pub mod host;
 mod lease;
 mod ledger;
 mod pool;
+#[doc(hidden)]
 pub mod process;
 mod segment;
 mod storage;
 mod tensor;
+#[doc(hidden)]
 pub mod transport;
+#[doc(hidden)]
+pub mod util;
 
 pub use device::{Device, Stream, Uuid};
 pub use dtype::{DType, Element};

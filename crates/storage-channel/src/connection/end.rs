@@ -11,6 +11,7 @@ use std::time::Duration;
 use crossbeam::utils::CachePadded;
 use rustix::event::PollFlags;
 use rustix::net::{SendFlags, Shutdown};
+use storage_core::faults::Step;
 use storage_core::process::{Backoff, ForkHook, Generation, LocalFd, Registration};
 use storage_core::process::{lock, on_fork, schedule, try_lock};
 use storage_core::transport::Hint;
@@ -284,6 +285,7 @@ fn tend_later(end: Weak<End>, is_due: &Arc<AtomicBool>) {
 pub(super) fn wake_threads(bed: &Bed) -> Sleepers {
     let sleepers = bed.rouse();
     if sleepers.include(Sleepers::THREADS) {
+        Step::SleeperRoused.reached();
         wake(bed.futex());
     }
     sleepers

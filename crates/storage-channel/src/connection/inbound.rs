@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
+use storage_core::faults::Step;
 use storage_core::process::delay_fork;
 use storage_core::transport::{Intake, Reader};
 use storage_core::{Device, Error as CoreError, Handle, Stream};
@@ -92,6 +93,7 @@ impl Inbound {
                 return Err(end.fail(CoreError::malformed("ring", reason).into()));
             }
         }
+        Step::RecordPeeked.reached();
         let start: u64 = Reader::new(&self.record, "message").get().unwrap_or(0);
         if start >> FLAG_BITS > self.packets_seen {
             self.pump_up_to(end, start >> FLAG_BITS)?;
@@ -105,6 +107,7 @@ impl Inbound {
         decoded.map_err(|error| give_up_unless_local(end, error.into()))?;
         self.read = ring.consume(self.read, self.record.len());
         end.read_position.store(self.read.cells, Relaxed);
+        Step::RecordConsumed.reached();
         wake_threads(ring.writer_bed());
         if !signals.is_empty() || !streams.is_empty() {
             return self.order(end, message, signals, streams);
@@ -164,6 +167,7 @@ impl Inbound {
                 }
                 Err(error) => return Err(give_up_unless_local(end, error)),
             }
+            Step::PacketHandled.reached();
             socket::discard(socket);
         }
         (end.request_upkeep)();

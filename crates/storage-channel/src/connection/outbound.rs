@@ -5,6 +5,7 @@ use std::mem;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use storage_core::faults::Step;
 use storage_core::process::delay_fork;
 use storage_core::transport::{Grant, Loan, SegmentId, Writer};
 use storage_core::{Device, Error as CoreError, Pool, Sharing, Storage};
@@ -129,6 +130,7 @@ impl Outbound {
         } else {
             *record = self.spill(end, flags, &record[head..], payload)?;
         }
+        Step::RecordComposed.reached();
         Ok(true)
     }
 
@@ -230,8 +232,10 @@ impl Outbound {
             let on_stale = Arc::downgrade(&end.request_upkeep);
             Grant::open(storage, route, Some(importer), on_stale, (&mut ticket, &mut descriptors))
         })?;
+        Step::GrantOpened.reached();
         let sent = self.send_numbered(end, &Packet::Segment { ticket: &ticket }, &descriptors);
         let number = sent.inspect_err(|_| grant.withdraw(storage))?;
+        Step::TicketSent.reached();
         if grant.is_stale() {
             (end.request_upkeep)();
         }

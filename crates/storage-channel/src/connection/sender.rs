@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use storage_core::backend::backend;
+use storage_core::faults::Step;
 use storage_core::process::{Backoff, lock};
 use storage_core::{Device, Stream};
 
@@ -76,6 +77,7 @@ impl Sender {
                 _ => patience.sleep(&end.events, events, pauses.step())?,
             }
         }
+        Step::RecordPublished.reached();
         end.wake_reader();
         Ok(draft.substitutes.into_receipt())
     }
@@ -157,6 +159,7 @@ impl Sender {
         // Under the lock, so that no record follows the end.
         let mut outbound = lock(&end.outbound);
         end.out_ring.get().reader_bed().close();
+        Step::StreamEnded.reached();
         outbound.tend(end);
         drop(outbound);
         end.wake_reader();

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use storage_core::transport::{Hint, Intake, Loan, Reader};
+use storage_core::util::zeroed;
 use storage_core::{Result, Sharing, Storage};
 
 use super::devices::signals::Signal;
@@ -56,7 +57,7 @@ impl Sources {
         if !is_in_range || head_len + payload_len != loan.size() || !intake.device().is_host() {
             return Err(reader.malformed("its block does not match its lengths"));
         }
-        let (mut head, mut payload) = (codec::buffer(head_len)?, codec::buffer(payload_len)?);
+        let (mut head, mut payload) = (zeroed(head_len)?, zeroed(payload_len)?);
         let block = intake.accept(loan)?;
         block.read(0, &mut head)?;
         block.read(head_len, &mut payload)?;

@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use rustix::event::PollFlags;
 use storage_core::ImportCache;
+use storage_core::faults::Step;
 use storage_core::process::{Backoff, PerProcess, lock};
 
 use crate::wait::{Patience, Spinner};
@@ -96,11 +97,15 @@ impl QueueSender {
         let (bundle, receipt) =
             self.packer.get_or_init(|| Packer::new(&self.options)).pack(message)?;
         let parcel = Parcel::wrap(bundle, &message.payload)?;
+        Step::ParcelWrapped.reached();
         let mut patience = Patience::new(timeout, self.options.interruptible);
         let mut pauses = Backoff::default();
         loop {
             match parcel.send(self.socket.as_fd()) {
-                Ok(()) => return Ok(receipt),
+                Ok(()) => {
+                    Step::ParcelSent.reached();
+                    return Ok(receipt);
+                }
                 Err(Error::Full(limit)) if patience.left().is_some() => match limit {
                     Limit::Socket => {
                         patience.poll(self.socket.as_fd(), PollFlags::OUT).map(drop)?
@@ -151,6 +156,7 @@ impl QueueReceiver {
         let Some(mut parcel) = left_over.map(Ok).or_else(receive).transpose()? else {
             return Ok(None);
         };
+        Step::ParcelTaken.reached();
         let message = parcel.unpack(&self.imports);
         if message.as_ref().is_err_and(|error| parcel.deserves_another_try(error)) {
             lock(self.unopened.get_or_init(Mutex::default)).push_front(parcel);

@@ -10,9 +10,11 @@ use std::os::unix::fs::FileExt;
 use std::sync::Mutex;
 
 use rustix::net::RecvFlags;
+use storage_core::faults::Step;
 use storage_core::host::memfd;
 use storage_core::process::{PerProcess, lock};
 use storage_core::transport::{Reader, WIRE_VERSION, Writer};
+use storage_core::util::zeroed;
 use storage_core::{Error as CoreError, ImportCache};
 
 use super::bundle::Bundle;
@@ -73,6 +75,7 @@ impl Parcel {
         for batch in self.annexed.chunks(socket::MAX_DESCRIPTORS) {
             socket::send(inlet.as_fd(), &[0], batch)?;
         }
+        Step::AnnexFilled.reached();
         let descriptors: Vec<_> = self.descriptors.iter().chain([&annex]).collect();
         socket::send(queue, &self.packet, &descriptors)
     }
@@ -158,7 +161,7 @@ fn peek_until_closed(annex: BorrowedFd<'_>) -> Result<Option<socket::Arrival>> {
 fn read_overflow(fd: &OwnedFd, head_len: usize, payload_len: usize) -> Result<(Vec<u8>, Vec<u8>)> {
     memfd::check(fd.as_fd(), (head_len + payload_len) as u64, "message")?;
     let file = File::from(fd.try_clone().map_err(|cause| Error::os("dup", cause))?);
-    let (mut head, mut payload) = (codec::buffer(head_len)?, codec::buffer(payload_len)?);
+    let (mut head, mut payload) = (zeroed(head_len)?, zeroed(payload_len)?);
     file.read_exact_at(&mut head, 0)
         .and_then(|()| file.read_exact_at(&mut payload, head_len as u64))
         .map_err(|cause| CoreError::malformed("message", cause))?;

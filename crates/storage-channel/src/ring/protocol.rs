@@ -9,6 +9,7 @@ pub(super) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 #[cfg(all(test, loom))]
 pub(super) use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
+use storage_core::faults::Step;
 
 const CELL_BYTES: usize = 56;
 
@@ -192,6 +193,7 @@ impl<'a> Ring<'a> {
                 cell.stamp.store(0, Relaxed);
             }
         }
+        Step::RecordWritten.reached();
         // Release: publishes the words, the holds that they name, and the tensors' bytes.
         let stamp = (record.len() as u64) << 32 | u64::from(at.cells);
         self.cell(at.cells, 0).stamp.store(stamp, Release);

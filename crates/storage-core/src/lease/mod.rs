@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex, Weak};
 pub(crate) use anchor::Anchor;
 
 use crate::Result;
+use crate::faults::Step;
 use crate::ledger::{ColumnMap, Ledger, Phase, Tenure};
 use crate::process::{ForkHook, Registration, lock, on_fork, try_lock, wait_out_fork};
 use crate::segment::Segment;
@@ -124,6 +125,7 @@ impl Lease {
     pub fn hold_moved(&self, slot: u32) {
         self.count(slot, |seat| {
             seat.map.cell(slot).hold(1);
+            Step::HoldMoved.reached();
             self.ledger().row(slot).announce(seat.column);
         });
     }
@@ -143,6 +145,7 @@ impl Lease {
     pub fn release(&self, slot: u32) {
         if let Some(seat) = self.own_seat() {
             seat.map.cell(slot).release();
+            Step::Released.reached();
         }
     }
 
@@ -150,6 +153,7 @@ impl Lease {
     pub fn seal(&self) {
         if let Some(seat) = self.own_seat() {
             self.ledger().state(seat.column).advance(seat.tenure, Phase::Sealed);
+            Step::LeaseSealed.reached();
         }
     }
 
@@ -162,10 +166,12 @@ impl Lease {
             return Inheritance::Nothing;
         }
         if let Ok(heir) = ledger.fd().and_then(|fd| spare::with_room(|| Seat::claim(ledger, fd))) {
+            Step::HeirClaimed.reached();
             for (slot, holds) in held {
                 heir.map.cell(slot).hold(holds);
                 ledger.row(slot).announce(heir.column);
             }
+            Step::HeirCounted.reached();
             return Inheritance::Own(heir);
         }
         for (slot, _) in held {
@@ -212,6 +218,7 @@ impl Drop for Lease {
         if let Some(seat) = self.own_seat().filter(|_| !self.shared_with_child.load(Relaxed)) {
             let state = self.ledger().state(seat.column);
             let _ = state.advance(seat.tenure.with(Phase::Sealed), Phase::Free);
+            Step::LeaseFreed.reached();
         }
     }
 }

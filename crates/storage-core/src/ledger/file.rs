@@ -13,6 +13,7 @@ use rustix::fs::{self, FallocateFlags};
 use super::counts::{ColumnState, Phase, Row, Tenure};
 use super::layout::{ColumnMap, HeaderMap, Layout, MAX_COLUMNS, MAX_SLOTS};
 use super::offers::Offers;
+use crate::faults::Step;
 use crate::host::memfd;
 use crate::{Error, Result};
 
@@ -54,6 +55,7 @@ impl Ledger {
         let fd = memfd::create("tensorlend-ledger", layout.file_len())?;
         let owner = memfd::reopen(fd.as_fd())?;
         let ledger = Self::over(fd, layout, dead_holder_delay)?;
+        Step::LedgerCreated.reached();
         ledger.header.counters().columns.store(OWNER_COLUMN + 1, Relaxed);
         set_lock(owner.as_fd(), holder_byte(OWNER_COLUMN), libc::F_WRLCK)?;
         let claim = ledger.start_tenure(owner, OWNER_COLUMN, Phase::Sealed, |_, _| false)?;
@@ -158,6 +160,7 @@ impl Ledger {
             if !set_lock(sender, holder_byte(column) + 1, libc::F_WRLCK)? {
                 continue;
             }
+            Step::SenderLocked.reached();
             if set_lock(lease.as_fd(), holder_byte(column), libc::F_WRLCK)? {
                 return self.start_tenure(lease, column, phase, clear);
             }
@@ -186,6 +189,7 @@ impl Ledger {
         phase: Phase,
         clear: impl FnOnce(u32, Tenure) -> bool,
     ) -> Result<Claim> {
+        Step::ColumnLocked.reached();
         let previous = self.state(column).get();
         if previous.phase() != Phase::Free {
             std::thread::sleep(self.dead_holder_delay);
@@ -196,8 +200,10 @@ impl Ledger {
             fs::fallocate(&fd, zero, offset, len as u64)
                 .map_err(|cause| Error::os("clearing a ledger column", cause))?;
         }
+        Step::ColumnCleared.reached();
         let tenure = previous.successor(phase);
         self.state(column).set(tenure);
+        Step::ColumnClaimed.reached();
         Ok(Claim { fd, column, tenure })
     }
 }

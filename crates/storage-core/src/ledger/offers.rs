@@ -8,6 +8,7 @@ use std::sync::Mutex;
 
 use super::{Claim, ColumnMap, Ledger, Phase, Tenure};
 use crate::Result;
+use crate::faults::Step;
 use crate::process::lock;
 
 const KEPT: usize = 32;
@@ -53,6 +54,7 @@ impl Offer<'_> {
     pub fn grant(&mut self, slot: u32) {
         if let Some(used) = &mut self.used {
             used.map.cell(slot).grant();
+            Step::OfferGranted.reached();
             used.slots.push(slot);
             self.ledger.row(slot).announce(self.column);
         }

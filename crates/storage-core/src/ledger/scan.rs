@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
+use crate::faults::Step;
+
 use super::counts::{self, Cell, Columns, Phase, Tenure, Verdict};
 use super::{ColumnMap, Ledger};
 
@@ -66,6 +68,7 @@ impl Scanner {
             return;
         }
         self.dying.remove(&column);
+        Step::DeathNoticed.reached();
         ledger.state(column).advance(tenure, Phase::Free);
     }
 

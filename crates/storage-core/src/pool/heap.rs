@@ -10,6 +10,7 @@ use super::shelf::{CHUNK, Shelf, Span};
 use super::stock::{PoolStats, Stock};
 use crate::backend::{Memory, backend};
 use crate::block::{Block, BlockRef, Home};
+use crate::faults::Step;
 use crate::ledger::MAX_SLOTS;
 use crate::process::{Backoff, ForkHook, Generation, Registration};
 use crate::process::{lock, on_fork, schedule, try_lock};
@@ -77,6 +78,7 @@ impl Heap {
     fn issue(self: &Arc<Self>, stock: &mut Stock, span: Span, len: usize) -> BlockRef {
         let lease = stock.mark_live(span).lease.clone();
         lease.hold_new(span.slot);
+        Step::Allocated.reached();
         Block::new(Home::Pooled { lease, heap: self.clone(), span }, span.offset, len)
     }
 

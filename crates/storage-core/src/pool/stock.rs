@@ -11,6 +11,7 @@ use std::ops::Range;
 use super::settings::Settings;
 use super::shelf::{CHUNK, Shelf, Span};
 use crate::backend::Memory;
+use crate::faults::{Fault, Step};
 use crate::host::SharedMemory;
 use crate::ledger::MAX_SLOTS;
 use crate::segment::Backing;
@@ -165,6 +166,7 @@ impl Stock {
             true => scanner.is_held_by_the_living(lease.ledger(), span.slot, None),
             false => scanner.is_held(lease.ledger(), span.slot),
         };
+        let is_held = is_held && !Fault::ReuseEarly.is_planted();
         if !is_held {
             lease.ledger().row(span.slot).reset();
             self.make_ready(span);
@@ -261,6 +263,7 @@ impl Stock {
             allocate(len).or_else(|e| if len > needed { allocate(needed) } else { Err(e) })?;
         let slots = (memory.size() / settings.alignment).clamp(spans, MAX_SLOTS as usize) as u32;
         let backing = Backing::new(memory, device, false);
+        Step::MemoryAllocated.reached();
         let shelf = Shelf::new(backing, settings.uuid, slots, backend.dead_holder_delay())?;
         Ok(self.add_shelf(shelf))
     }

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
 
+use crate::util::zeroed;
 use crate::{DType, Device, Element, Error, Pool, Result, Storage, StorageMut};
 use layout::Dims;
 
@@ -257,11 +258,6 @@ fn misfit(size: usize, dtype: DType, shape: &[usize], strides: &[usize], offset:
         )
     };
     Error::invalid("tensor", reason)
-}
-
-fn zeroed<T: Element>(len: usize) -> Result<Vec<T>> {
-    bytemuck::try_zeroed_vec(len)
-        .map_err(|()| Error::os("allocating a buffer", std::io::ErrorKind::OutOfMemory))
 }
 
 impl From<Storage> for Tensor {

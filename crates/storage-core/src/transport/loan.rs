@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 use super::{Hint, Reader, Ticket, Writer};
 use crate::backend::Route;
 use crate::block::{Block, Home};
+use crate::faults::Step;
 use crate::host::{SharedMemory, memfd};
 use crate::lease::{Anchor, Lease, Seat};
 use crate::ledger::{ColumnMap, LedgerId, Phase, Tenure};
@@ -171,6 +172,7 @@ impl Grant {
             return Err(Error::invalid("grant", "it belongs to another segment or process"));
         }
         self.map.cell(slot).grant();
+        Step::Granted.reached();
         segment.ledger.row(slot).announce(self.column);
         Ok(Loan::of(storage, slot))
     }
@@ -215,6 +217,7 @@ impl Intake {
         let segment = read.segment()?;
         let seat =
             Seat::new(&segment.ledger, read.lease, read.column, read.tenure.with(Phase::Open))?;
+        Step::SeatMapped.reached();
         if !segment.ledger.state(read.column).advance(read.tenure, Phase::Open) {
             return Err(Error::malformed("lease", "it is not on offer"));
         }
@@ -243,6 +246,7 @@ impl Intake {
         }
         loan.check(&self.lease.segment)?;
         self.lease.accept(loan.slot);
+        Step::Accepted.reached();
         Ok(loan.into_storage(self.lease.clone()))
     }
 }
