@@ -4,7 +4,7 @@
 
 use smallvec::SmallVec;
 use storage_core::transport::{Reader, Writer};
-use storage_core::{DType, Error, Result, Storage, Tensor};
+use storage_core::{DType, Result, Storage, Tensor};
 
 use crate::{Kind, Message};
 
