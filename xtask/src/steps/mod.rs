@@ -1,6 +1,7 @@
 //! The steps of `test` and `ci`. A new one is a function and a line here; it is then also a job on
 //! GitHub. What it needs from the system goes in `ci/setup.sh`.
 
+mod circles;
 mod cuda;
 mod dependencies;
 mod gds;
@@ -29,6 +30,7 @@ pub const CHECKS: &[Step] = &[
     step("rustfmt", lints::rustfmt),
     step("python-lints", python::lints),
     step("dependencies", dependencies::check),
+    step("circles", circles::check),
     step("clippy", lints::clippy),
     step("crates", lints::each_crate),
     step("features", lints::each_feature),
