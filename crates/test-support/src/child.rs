@@ -9,7 +9,8 @@ use rustix::io::retry_on_intr;
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, kill_process, waitpid};
 
 use crate::census::Process;
-use crate::{Link, role, skip};
+use crate::restrictions::Restriction;
+use crate::{Link, container, role, skip};
 
 /// A process that this one started, and the link to it. Dropping it kills the process.
 #[derive(Debug)]
@@ -21,7 +22,11 @@ pub struct Child {
 
 /// Runs `role`, which may be a closure that captures nothing, in a new run of this binary.
 pub fn spawn(role: fn(Link)) -> Child {
-    spawn_under(&[], role)
+    if !Restriction::Namespaces.applies() {
+        return spawn_under(&[], role);
+    }
+    let (link, theirs) = Link::pair();
+    Child { pid: Some(container::start(role::command(&[], role, theirs))), link }
 }
 
 /// Like [`spawn`], as process 1 of new user, PID, mount, IPC and network namespaces. Skips the test

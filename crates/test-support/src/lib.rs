@@ -5,13 +5,17 @@
 //! whatever it leaves running is killed. The helpers panic where a product would return an error.
 //!
 //! Under an emulator, set `TENSORLEND_TEST_RUNNER` to the words that go before the binary's path.
+//! `TENSORLEND_TEST_RESTRICTIONS` puts every test under any of `unprivileged`, `low-limits`,
+//! `no-huge-pages` and `namespaces`, joined by commas.
 
 pub mod census;
 mod child;
+mod container;
 mod data;
 mod harness;
 mod link;
 pub mod os;
+mod restrictions;
 mod role;
 
 use std::thread::sleep;

@@ -1,17 +1,21 @@
 //! Putting the calling process or thread under a restriction.
-#![allow(unsafe_code, reason = "installs signal handlers and seccomp filters, and changes user")]
+#![allow(unsafe_code, reason = "installs signal handlers, ends a thread and changes user")]
 
+use std::collections::BTreeMap;
+use std::env::consts::ARCH;
 use std::fs::File;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
-use std::{io, iter, mem, ptr, thread};
+use std::{iter, mem, ptr, thread};
 
 pub use rustix::process::Resource;
 use rustix::process::{Rlimit, geteuid, getrlimit, setrlimit};
-use rustix::thread::{CpuSet, sched_setaffinity, set_no_new_privs};
+use rustix::thread::{CpuSet, sched_setaffinity};
 use rustix::time::{ClockId, clock_gettime};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, SeccompRule};
+use seccompiler::{SeccompCmpArgLen, SeccompCmpOp, SeccompCondition};
 
 use crate::{SHORT, skip};
 
@@ -32,7 +36,7 @@ pub fn use_up_descriptors(spare: usize) -> Vec<File> {
 /// Skips the test unless it can start processes of another user.
 pub fn require_root() {
     if !geteuid().is_root() {
-        skip("needs root, to run a process as another user");
+        crate::harness::ask_for_root();
     }
 }
 
@@ -103,23 +107,31 @@ pub fn repeat_without_system_calls(
     }
 }
 
-fn forbid_system_calls() -> io::Result<()> {
-    let op = |code: u32, k, jt| libc::sock_filter { code: code as u16, jt, jf: 0, k };
-    let is = |call: libc::c_long, jump| op(libc::BPF_JMP | libc::BPF_JEQ, call as u32, jump);
-    let mut filter = [
-        op(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        is(libc::SYS_exit, 2),
-        // The vDSO passes this on where the machine's clock cannot be read from user space.
-        is(libc::SYS_clock_gettime, 1),
-        op(libc::BPF_RET, libc::SECCOMP_RET_KILL_PROCESS, 0),
-        op(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
-    ];
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-    set_no_new_privs(true)?;
-    let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
-    // SAFETY: `program` points to a valid filter, which the kernel copies.
-    match unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
+fn forbid_system_calls() -> Result<(), seccompiler::Error> {
+    // The vDSO passes the second on where the machine's clock cannot be read from user space.
+    let allowed = [libc::SYS_exit, libc::SYS_clock_gettime].map(|call| (call, Vec::new()));
+    filter(allowed.into(), SeccompAction::Allow, SeccompAction::KillProcess)
+}
+
+/// Makes `MADV_COLLAPSE` fail as it does before Linux 6.1, in this thread and what it starts.
+pub fn refuse_huge_pages() {
+    const MADV_COLLAPSE: u64 = 25;
+    let advice = SeccompCondition::new(2, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, MADV_COLLAPSE);
+    let rules = [(libc::SYS_madvise, vec![SeccompRule::new(vec![advice.unwrap()]).unwrap()])];
+    let refusal = SeccompAction::Errno(libc::EINVAL.unsigned_abs());
+    if let Err(cause) = filter(rules.into(), refusal, SeccompAction::Allow) {
+        skip(&format!("needs seccomp filters: {cause}"));
     }
+    let reason = storage_core::host::huge_pages().unwrap_err().to_string();
+    assert!(reason.contains("Invalid argument"), "the filter is not in force: {reason}");
+}
+
+fn filter(
+    rules: BTreeMap<i64, Vec<SeccompRule>>,
+    on_match: SeccompAction,
+    otherwise: SeccompAction,
+) -> Result<(), seccompiler::Error> {
+    let filter = SeccompFilter::new(rules, otherwise, on_match, ARCH.try_into()?)?;
+    // Never freed, since that could take a system call.
+    seccompiler::apply_filter(BpfProgram::try_from(filter)?.leak())
 }

@@ -1,6 +1,7 @@
 //! Running a function of this binary in a new process.
 #![allow(unsafe_code, reason = "calls a function by its position in the binary")]
 
+use std::path::Path;
 use std::process::{self, Command};
 use std::{env, io, mem};
 
@@ -19,8 +20,12 @@ fn origin() -> usize {
 
 /// A command that runs this binary under `wrapper` and the runner, as no role yet.
 pub(crate) fn this_binary(wrapper: &[&str]) -> Command {
+    binary(wrapper, &env::current_exe().unwrap())
+}
+
+/// Like [`this_binary`], for a copy of it.
+pub(crate) fn binary(wrapper: &[&str], binary: &Path) -> Command {
     let runner = env::var(RUNNER).unwrap_or_default();
-    let binary = env::current_exe().unwrap();
     let prefix = wrapper.iter().copied().chain(runner.split_whitespace()).map(AsRef::as_ref);
     let mut words = prefix.chain([binary.as_os_str()]);
     let mut command = Command::new(words.next().unwrap());
@@ -39,6 +44,7 @@ pub(crate) fn command(wrapper: &[&str], role: fn(Link), link: Link) -> Command {
 /// Plays this process's role and exits, if it has one.
 pub(crate) fn play() {
     let Ok(distance) = env::var(ROLE) else { return };
+    crate::container::launch();
     die_with_parent();
     let address = origin().wrapping_add(distance.parse().unwrap());
     let code = std::ptr::with_exposed_provenance::<()>(address);

@@ -1,0 +1,32 @@
+//! The suites of storage-core and storage-channel again, under what a deployment may impose.
+//! `test-support` puts each test under the restrictions, and checks that they are in force.
+
+use anyhow::Result;
+
+use crate::runner::Runner;
+use crate::workspace::BENCH;
+
+const RESTRICTIONS: &str = "unprivileged,no-huge-pages,namespaces";
+
+/// Their own data takes more than the low limits allow: 1 GiB of payload, and 300 descriptors.
+const LARGE_TESTS: [&str; 2] = [
+    "messages::one_message_carries_over_a_gibibyte_of_payload",
+    "queues::a_large_message_of_many_segments_arrives_after_its_producer_was_killed",
+];
+
+pub fn suites(runner: &mut Runner) -> Result<()> {
+    let suites = |targets: &str, restrictions: &str| {
+        // The packages and features of the step `rust`, so that nothing is built again.
+        let mut command =
+            runner.workspace.cargo_everywhere(&format!("test --no-fail-fast {targets}"));
+        command.args(["--exclude", BENCH, "--", "--exact"]);
+        command.env("TENSORLEND_TEST_RESTRICTIONS", restrictions);
+        command
+    };
+    let mut most = suites("--test storage --test channel", &format!("{RESTRICTIONS},low-limits"));
+    most.args(LARGE_TESTS.map(|test| format!("--skip={test}")));
+    let mut large = suites("--test channel", RESTRICTIONS);
+    large.args(LARGE_TESTS);
+    runner.test(most)?;
+    runner.test(large)
+}
