@@ -3,8 +3,10 @@
 //! A group of cases is a module with a [`Group`], listed in [`GROUPS`].
 
 mod checkpoint;
+mod death;
 mod handoff;
 mod report;
+mod scale;
 mod suite;
 mod worker;
 
@@ -16,7 +18,7 @@ use serde_json::Value;
 
 use suite::Suite;
 
-const GROUPS: &[Group] = &[handoff::GROUP, checkpoint::GROUP];
+const GROUPS: &[Group] = &[handoff::GROUP, checkpoint::GROUP, death::GROUP, scale::GROUP];
 
 /// Cases that belong together.
 struct Group {

@@ -37,11 +37,13 @@ pub enum Unit {
     Rate(&'static str),
     /// Less is better, and zero is possible: the ratio adds one to each side.
     Count(&'static str),
+    /// Like a count, but the figure is the worst run's and not the median.
+    Worst(&'static str),
 }
 
 impl Unit {
     fn name(self) -> &'static str {
-        let (Self::Cost(name) | Self::Rate(name) | Self::Count(name)) = self;
+        let (Self::Cost(name) | Self::Rate(name) | Self::Count(name) | Self::Worst(name)) = self;
         name
     }
 
@@ -49,7 +51,7 @@ impl Unit {
         match self {
             Self::Cost(_) => theirs / ours,
             Self::Rate(_) => ours / theirs,
-            Self::Count(_) => (theirs + 1.0) / (ours + 1.0),
+            Self::Count(_) | Self::Worst(_) => (theirs + 1.0) / (ours + 1.0),
         }
     }
 }
@@ -72,8 +74,9 @@ struct Side<'a> {
 }
 
 impl Side<'_> {
-    fn value(&self) -> f64 {
-        median(self.readings.iter().map(|reading| reading.value))
+    fn value(&self, unit: Unit) -> f64 {
+        let values = self.readings.iter().map(|reading| reading.value);
+        if matches!(unit, Unit::Worst(_)) { values.fold(0.0, f64::max) } else { median(values) }
     }
 
     fn p99(&self) -> Option<f64> {
@@ -147,15 +150,18 @@ impl<'a> Case<'a> {
             case: self.name.clone(),
             peer: peer.name.clone(),
             unit: self.unit.name().to_owned(),
-            ours: ours.value(),
-            theirs: peer.value(),
-            speedup: median(speedups.iter().copied()),
+            ours: ours.value(self.unit),
+            theirs: peer.value(self.unit),
+            speedup: match self.unit {
+                Unit::Worst(_) => speedups.iter().copied().fold(f64::INFINITY, f64::min),
+                _ => median(speedups.iter().copied()),
+            },
             ours_p99: ours.p99(),
             theirs_p99: peer.p99(),
             speedups,
             target,
             floors: floors
-                .map(|side| Floor { name: side.name.clone(), value: side.value() })
+                .map(|side| Floor { name: side.name.clone(), value: side.value(self.unit) })
                 .collect(),
             extra: Default::default(),
         }

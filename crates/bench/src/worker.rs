@@ -2,6 +2,7 @@
 
 use std::env;
 use std::io::Read;
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -79,6 +80,16 @@ impl Crew {
         command.arg("--worker").arg(serde_json::to_string(&order)?).stdout(output);
         self.0.push(command.spawn().context("starting a worker")?);
         Ok(())
+    }
+
+    /// Sends SIGKILL to all, and gives the moment when their exits were complete.
+    pub fn kill(mut self) -> Result<Instant> {
+        for child in &mut self.0 {
+            child.kill()?;
+            let status = child.wait()?;
+            ensure!(status.signal() == Some(Signal::KILL.as_raw()), "a worker ended with {status}");
+        }
+        Ok(Instant::now())
     }
 
     /// Waits until all have exited, and gives the answer of the first, which must fit in a pipe.

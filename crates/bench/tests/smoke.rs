@@ -36,6 +36,21 @@ fn every_transport_gives_a_speedup_that_grows_as_we_win() {
 }
 
 #[test]
+fn every_blocked_call_is_timed_after_a_real_kill() {
+    let rows = rows(&["wakes", "waiting at the budget"], json!([]));
+    assert_eq!(rows.len(), 8);
+    assert!(rows.iter().all(|row| row["ours"].as_f64().unwrap() >= 0.0 && row["unit"] == "ms"));
+}
+
+#[test]
+fn the_memory_of_a_load_includes_its_ledger() {
+    let rows = rows(&["unopened handles, memory", "one segment, time"], json!([]));
+    assert_eq!(rows.len(), 2);
+    // Each of the 1,000 handles has a page of the ledger to itself.
+    assert!(rows[1]["ours"].as_f64().unwrap() > 3.9, "{}", rows[1]);
+}
+
+#[test]
 fn another_programs_rows_are_kept_whole() {
     let row = json!({
         "case": "elsewhere", "peer": "torch", "unit": "ms",
