@@ -7,9 +7,6 @@ use std::sync::Arc;
 
 use storage_core::DType;
 
-use crate::Result;
-use crate::shards::Shards;
-
 /// The longest header, as in the `safetensors` package, and the longest index.
 pub const MAX_HEADER_BYTES: usize = 100_000_000;
 /// The most tensors in one file.
@@ -49,11 +46,4 @@ impl Entry {
     pub fn nbytes(&self) -> usize {
         self.range.end.saturating_sub(self.range.start) as usize
     }
-}
-
-/// Lists a file, a sharded index or a model folder without loading it, and makes every check of
-/// the files that loading makes.
-pub fn inspect(path: impl AsRef<Path>) -> Result<Contents> {
-    let Shards { shards, metadata } = Shards::open(path.as_ref(), None)?;
-    Ok(Contents { entries: shards.into_iter().flat_map(|shard| shard.entries).collect(), metadata })
 }

@@ -9,7 +9,8 @@ use std::sync::Arc;
 use once_cell::race::OnceBox;
 use storage_core::{Device, Error, Result, Storage, StorageMut};
 
-/// Moves bytes between files and some devices.
+/// Moves bytes between files and some devices. Methods that later releases add to this trait, or to
+/// [`EngineFile`], will have defaults.
 pub trait Engine: Send + Sync {
     /// The name in reports.
     fn name(&self) -> &str;
@@ -90,6 +91,8 @@ pub struct Transfer {
     /// The way.
     pub path: IoPath,
     /// How many.
+    pub nbytes: usize,
+    #[doc(hidden)]
     pub bytes: usize,
     /// Why they did not go a better way.
     pub reason: Option<String>,
@@ -97,8 +100,8 @@ pub struct Transfer {
 
 impl Transfer {
     /// A transfer that needs no excuse.
-    pub fn new(path: IoPath, bytes: usize) -> Self {
-        Self { path, bytes, reason: None }
+    pub fn new(path: IoPath, nbytes: usize) -> Self {
+        Self { path, nbytes, bytes: nbytes, reason: None }
     }
 
     /// Says why a better way was not taken.
@@ -128,6 +131,6 @@ pub fn register(engine: impl Engine + 'static) -> Result<()> {
 }
 
 /// The registered engines, in the order of their registration.
-pub fn engines() -> impl Iterator<Item = &'static Arc<dyn Engine>> {
-    ENGINES.iter().map_while(OnceBox::get)
+pub fn engines() -> impl Iterator<Item = &'static dyn Engine> {
+    ENGINES.iter().map_while(OnceBox::get).map(|engine| &**engine)
 }

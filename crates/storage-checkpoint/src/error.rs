@@ -13,54 +13,71 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     /// The system could not open or read the file.
     #[error("cannot read {}: {cause}", path.display())]
+    #[non_exhaustive]
     Read { path: PathBuf, cause: io::Error },
 
     /// The path holds something else.
     #[error("{} is not a safetensors file: {reason}", path.display())]
+    #[non_exhaustive]
     NotSafetensors { path: PathBuf, reason: String },
 
     /// The file ends early.
     #[error("{} is truncated: it has {size} bytes and needs {needed}", path.display())]
+    #[non_exhaustive]
     Truncated { path: PathBuf, size: u64, needed: u64 },
 
     /// The header or index cannot be parsed, or disagrees with itself or the file.
     #[error("{} is malformed: {reason}", path.display())]
+    #[non_exhaustive]
     Malformed { path: PathBuf, reason: String },
 
     /// A tensor's dtype is not one that this release knows.
     #[error("{}: tensor {tensor:?} has the unknown dtype {dtype:?}", path.display())]
+    #[non_exhaustive]
     UnknownDType { path: PathBuf, tensor: String, dtype: String },
 
     /// The file is over [`MAX_HEADER_BYTES`](crate::MAX_HEADER_BYTES) or
     /// [`MAX_TENSORS`](crate::MAX_TENSORS).
     #[error("{} is over the limit of {limit} {what}; split it into shards", path.display())]
+    #[non_exhaustive]
     TooLarge { path: PathBuf, what: &'static str, limit: usize },
 
     /// The pool or the device failed.
     #[error("cannot load {}: {cause}", path.display())]
+    #[non_exhaustive]
     Storage { path: PathBuf, cause: storage_core::Error },
 
     /// A folder has no checkpoint, or several with nothing to choose by.
     #[error("cannot find the checkpoint in {}: {reason}", path.display())]
+    #[non_exhaustive]
     Folder { path: PathBuf, reason: String },
 
     /// A tensor that was asked for, or that an index lists, is not there.
     #[error("{} has no tensor {tensor:?}", path.display())]
+    #[non_exhaustive]
     NoTensor { path: PathBuf, tensor: String },
 
     /// Strict mode met a transfer through host buffers.
     #[error("strict mode refuses the fallback for {} on {device}: {reason}", path.display())]
-    Fallback { path: PathBuf, device: Device, reason: String },
+    #[non_exhaustive]
+    FallbackRefused { path: PathBuf, device: Device, reason: String },
+
+    #[doc(hidden)]
+    #[error("unused")]
+    Fallback {},
 
     /// The progress callback asked to stop.
     #[error("the transfer of {} was cancelled", path.display())]
+    #[non_exhaustive]
     Cancelled { path: PathBuf },
 
     /// The system could not write the file.
     #[error("cannot write {}: {cause}", path.display())]
+    #[non_exhaustive]
     Write { path: PathBuf, cause: io::Error },
 
     /// The format cannot hold a tensor, or its device failed.
     #[error("cannot save tensor {tensor:?} to {}: {cause}", path.display())]
+    #[non_exhaustive]
     Unsaved { path: PathBuf, tensor: String, cause: storage_core::Error },
 }

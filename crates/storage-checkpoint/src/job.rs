@@ -8,8 +8,10 @@ use std::{fmt, fs, thread};
 
 use storage_core::Device;
 use storage_core::process::lock;
+use storage_core::util::zeroed;
 
 use crate::engine::{Engine, EngineFile, IoPath, Request, Transfer, engines};
+use crate::threads::share_out;
 use crate::{Error, Result};
 
 /// The most that one read or write takes, and so the size of a staging buffer.
@@ -76,7 +78,7 @@ pub(crate) use settings_methods;
 
 impl Settings {
     pub fn engine_for(&self, device: Device) -> Option<&dyn Engine> {
-        let mut all = self.engine.iter().map(|it| &**it).chain(engines().map(|it| &**it));
+        let mut all = self.engine.iter().map(|it| &**it).chain(engines().map(|it| it as _));
         all.find(|engine| engine.serves(device))
     }
 }
@@ -131,7 +133,7 @@ impl<'a> Job<'a> {
     pub fn admit(&self, device: Device, transfer: &Transfer) -> Result<()> {
         if self.settings.is_strict && transfer.path == IoPath::Fallback {
             let reason = transfer.reason.clone().unwrap_or_else(|| "the engine took it".into());
-            return Err(Error::Fallback { path: self.path.into(), device, reason });
+            return Err(Error::FallbackRefused { path: self.path.into(), device, reason });
         }
         Ok(())
     }
@@ -141,10 +143,13 @@ impl<'a> Job<'a> {
         self.admit(device, how)?;
         let mut transfers = lock(&self.transfers);
         match transfers.iter_mut().find(|earlier| earlier.path == how.path) {
-            Some(earlier) => earlier.bytes += bytes,
-            None => transfers.push(Transfer { bytes, ..how.clone() }),
+            Some(earlier) => {
+                earlier.nbytes += bytes;
+                earlier.bytes += bytes
+            }
+            None => transfers.push(Transfer { nbytes: bytes, bytes, ..how.clone() }),
         }
-        self.announce(transfers.iter().map(|transfer| transfer.bytes).sum())
+        self.announce(transfers.iter().map(|transfer| transfer.nbytes).sum())
     }
 
     fn announce(&self, done: usize) -> Result<()> {
@@ -168,34 +173,14 @@ impl<'a> Job<'a> {
     ) -> Result<()> {
         let cores = || thread::available_parallelism().map_or(1, NonZero::get).min(MOST_THREADS);
         let threads = self.settings.threads.map_or_else(cores, NonZero::get);
-        let queue = Mutex::new(Ok(pieces));
-        let take = || lock(&queue).as_mut().ok()?.next();
-        let drain = || {
-            let mut buffer = Vec::new();
-            while let Some(piece) = take() {
-                if let Err(error) = work(piece, &mut buffer) {
-                    *lock(&queue) = Err(error);
-                }
-            }
-        };
-        thread::scope(|scope| {
-            for _ in 1..threads.min(self.total.div_ceil(PIECE)) {
-                // A thread that cannot start leaves its share to the others.
-                let _ =
-                    thread::Builder::new().name("tensorlend-io".into()).spawn_scoped(scope, drain);
-            }
-            drain();
-        });
-        queue.into_inner().unwrap_or_else(PoisonError::into_inner).map(drop)
+        share_out("tensorlend-io", threads.min(self.total.div_ceil(PIECE)), pieces, work)
     }
 }
 
 /// The first `len` bytes of a thread's buffer.
 pub(crate) fn staging(buffer: &mut Vec<u8>, len: usize) -> storage_core::Result<&mut [u8]> {
     if buffer.len() < len {
-        *buffer = bytemuck::try_zeroed_vec(len).map_err(|()| {
-            storage_core::Error::os("allocating a buffer", std::io::ErrorKind::OutOfMemory)
-        })?;
+        *buffer = zeroed(len)?;
     }
     Ok(&mut buffer[..len])
 }

@@ -30,6 +30,7 @@ mod error;
 mod folder;
 mod header;
 mod index;
+mod inspect;
 mod job;
 mod layout;
 mod loader;
@@ -39,11 +40,14 @@ mod reading;
 mod saver;
 mod shards;
 mod source;
+#[doc(hidden)]
+pub mod threads;
 mod writing;
 
-pub use contents::{Contents, Entry, MAX_HEADER_BYTES, MAX_TENSORS, inspect};
+pub use contents::{Contents, Entry, MAX_HEADER_BYTES, MAX_TENSORS};
 pub use engine::{IoPath, Transfer};
 pub use error::{Error, Result};
+pub use inspect::inspect;
 pub use job::Progress;
 pub use layout::DATA_ALIGNMENT;
 pub use loader::{Checkpoint, Loader, load};

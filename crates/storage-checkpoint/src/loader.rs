@@ -39,6 +39,18 @@ pub fn load(path: impl AsRef<Path>) -> Result<Checkpoint> {
 }
 
 /// Options for loading.
+///
+/// ```no_run
+/// use std::ops::ControlFlow;
+/// use storage_checkpoint::Loader;
+///
+/// let loader = Loader::new().device("cuda:0".parse()?).progress(|progress| {
+///     eprint!("\r{} of {} bytes", progress.done, progress.total);
+///     ControlFlow::Continue(())
+/// });
+/// let model = loader.load("gpt2")?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Loader {

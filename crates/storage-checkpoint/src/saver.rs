@@ -16,7 +16,7 @@ use crate::{Error, Result, Transfer, writing};
 #[non_exhaustive]
 pub struct Saved {
     /// The size of the file in bytes.
-    pub size: u64,
+    pub file_size: u64,
     /// How the bytes reached it: one sum for each path taken, with its first reason.
     pub transfers: Vec<Transfer>,
 }
@@ -30,6 +30,14 @@ pub fn save(
 }
 
 /// Options for saving.
+///
+/// ```no_run
+/// use storage_checkpoint::{Saver, load};
+///
+/// let model = load("gpt2")?;
+/// Saver::new().metadata([("step", "100")]).save(&model.tensors, "copy.safetensors")?;
+/// # Ok::<(), storage_checkpoint::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Saver {
@@ -78,6 +86,6 @@ impl Saver {
         draft.write(0, &header).map_err(failed)?;
         writing::write(&job, &draft, path, &tensors)?;
         draft.publish().map_err(failed)?;
-        Ok(Saved { size, transfers: job.into_transfers() })
+        Ok(Saved { file_size: size, transfers: job.into_transfers() })
     }
 }

@@ -77,7 +77,7 @@ fn a_registered_engine_moves_its_devices_tensors_both_ways() {
     let refused = Saver::new().strict(true).save(tensors.clone(), &file).unwrap_err();
     assert!(refused.to_string().contains("not contiguous"), "{refused}");
     let transfers = save(tensors, &file).unwrap().transfers;
-    let paths: Vec<_> = transfers.iter().map(|it| (it.path, it.bytes)).collect();
+    let paths: Vec<_> = transfers.iter().map(|it| (it.path, it.nbytes)).collect();
     assert_eq!(paths, [(IoPath::Host, 1), (IoPath::Direct, 3), (IoPath::Fallback, 3)]);
     let saved = load(&file).unwrap().tensors;
     assert_eq!(saved["slice"].as_bytes().unwrap(), [10, 11, 12]);
@@ -97,8 +97,8 @@ fn a_fallback_is_reported_with_its_reason_and_refused_when_strict() {
         let loaded = loader.load(model()).unwrap();
         assert_eq!(loaded.tensors["b"].to_vec::<u8>().unwrap(), pattern(300));
         let [transfer] = &loaded.transfers[..] else { panic!("{loaded:?}") };
-        assert_eq!((transfer.path, transfer.bytes), (IoPath::Fallback, 1000));
+        assert_eq!((transfer.path, transfer.nbytes), (IoPath::Fallback, 1000));
         assert_eq!(transfer.reason.as_deref(), reason);
-        assert!(matches!(loader.strict(true).load(model()), Err(Error::Fallback { .. })));
+        assert!(matches!(loader.strict(true).load(model()), Err(Error::FallbackRefused { .. })));
     }
 }

@@ -32,7 +32,7 @@ fn every_dtype_is_saved_aligned_with_its_metadata() {
 
     let bytes = fs::read(&file).unwrap();
     let (theirs, ours) = (SafeTensors::deserialize(&bytes).unwrap(), load(&file).unwrap());
-    assert_eq!((saved.size, theirs.len()), (bytes.len() as u64, tensors.len()));
+    assert_eq!((saved.file_size, theirs.len()), (bytes.len() as u64, tensors.len()));
     assert_eq!(saved.transfers, [Transfer::new(IoPath::Host, ours.nbytes())]);
     assert_eq!(ours.metadata["step"], "7 ✓");
     for (name, tensor) in tensors {

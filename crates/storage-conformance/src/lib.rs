@@ -27,17 +27,16 @@ macro_rules! ensure {
 mod agent;
 mod cases;
 mod enrolment;
+mod outcome;
 mod peer;
 mod protocol;
 mod scene;
 mod suite;
 
 pub use enrolment::{Enrolment, Owner, Streams};
+pub use outcome::Outcome;
 pub use storage_channel::STAGED_ROUTE;
 pub use suite::{CaseReport, Suite, Verdict};
-
-/// The result of a case, or of the code that an enrolment supplies.
-pub type Outcome<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 /// Defines a `main` that runs the suite, with `cargo test`'s arguments, for each [`Enrolment`].
 #[macro_export]

@@ -81,7 +81,8 @@ impl Suite {
         libtest_mimic::run(&Arguments::from_args(), self.trials()).exit_code()
     }
 
-    /// The cases for `libtest-mimic` 0.8, to run beside tests of your own.
+    /// For tensorlend's own tests, since it would tie the API to a release of `libtest-mimic`.
+    #[doc(hidden)]
     pub fn trials(&self) -> Vec<Trial> {
         self.entries().map(Entry::into_trial).collect()
     }

@@ -14,6 +14,8 @@ use crate::{Gpu, backend, stream};
 /// the peer reach its whole allocation. Any other, and all where that route does not work, is
 /// sent as one reported copy. Record the streams that have work on it.
 ///
+/// An empty range gives an empty storage, and `owner` is dropped at once.
+///
 /// # Safety
 ///
 /// The range must stay valid until `owner` is dropped. Nothing else may write it while it is

@@ -1,12 +1,14 @@
 //! The back end, as the core sees it.
 
+use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cudarc::driver::CudaContext;
 use storage_core::backend::{self, Backend, DeviceInfo, Fence, Memory, Route};
 use storage_core::{Device, Error, Result, Stream};
 
-use crate::driver::is_out_of_memory;
+use crate::driver::{Context, Driver, is_out_of_memory};
 use crate::routes::{self, Kind};
 use crate::{Gpu, NAME, reaper, streams};
 
@@ -20,6 +22,27 @@ pub fn device(ordinal: usize) -> Result<Device> {
     register()?;
     let device = format!("{NAME}:{ordinal}").parse()?;
     Gpu::of(device).map(|_| device)
+}
+
+/// Has tensorlend work in `context` on its GPU, and returns that device. The context is then kept
+/// for good.
+///
+/// Only a context that is not the primary one needs this, and it must come before any other use
+/// of the device.
+#[allow(unsafe_code, reason = "takes the user's context")]
+pub fn use_context(context: &Arc<CudaContext>) -> Result<Device> {
+    let device = device(context.ordinal())?;
+    // SAFETY: it is stored only together with a reference that is never dropped.
+    let wanted = unsafe { Context::from_raw(Driver::get()?, context.cu_ctx()) };
+    let keep = || {
+        mem::forget(context.clone());
+        wanted
+    };
+    if Gpu::of(device)?.context_or(keep) != wanted {
+        let reason = format!("{device} is already in use in another; call `use_context` first");
+        return Err(Error::invalid("context", reason));
+    }
+    Ok(device)
 }
 
 struct Cuda;

@@ -1,21 +1,18 @@
 //! What this process knows and keeps of each GPU.
-#![allow(unsafe_code, reason = "takes raw addresses and the user's context")]
 
-use std::sync::Arc;
+use std::fmt;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
-use std::{fmt, mem};
 
-use cudarc::driver::CudaContext;
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED;
 use once_cell::sync::OnceCell;
 use storage_core::backend::DeviceInfo;
-use storage_core::{Device, Error, Result, Stream};
+use storage_core::{Device, Error, Result};
 
-use crate::driver::{Context, CurrentContext, Driver, Hardware, OwnedStream};
-use crate::routes::Trials;
-use crate::staging::Lanes;
-use crate::streams::{self, SpareEvents};
-use crate::{NAME, backend};
+use crate::NAME;
+use crate::driver::{Context, CurrentContext, Driver, Event, Hardware, OwnedStream};
+use crate::lanes::Lanes;
+use crate::routes::trial::Trials;
 
 /// A legacy handle exposes the whole block of this size around its allocation.
 pub(crate) const GRANULARITY: usize = 2 << 20;
@@ -28,7 +25,8 @@ pub struct Gpu {
     context: OnceCell<Context>,
     pub(crate) trials: Trials,
     pub(crate) lanes: Lanes,
-    pub(crate) spare_events: SpareEvents,
+    /// Events of its own context that are not in use.
+    pub(crate) spare_events: Mutex<Vec<Event>>,
     /// Set once the driver has refused an interprocess event.
     pub(crate) lacks_events: AtomicBool,
     /// Where waits for other processes' events queue.
@@ -38,26 +36,6 @@ pub struct Gpu {
 /// The newest CUDA release that the driver supports, such as `(12, 8)`. Starts the driver.
 pub fn driver_version() -> Result<(u32, u32)> {
     Ok(Driver::get()?.release())
-}
-
-/// Has tensorlend work in `context` on its GPU, and returns that device. The context is then kept
-/// for good.
-///
-/// Only a context that is not the primary one needs this, and it must come before any other use
-/// of the device.
-pub fn use_context(context: &Arc<CudaContext>) -> Result<Device> {
-    let device = backend::device(context.ordinal())?;
-    // SAFETY: it is stored only together with a reference that is never dropped.
-    let wanted = unsafe { Context::from_raw(Driver::get()?, context.cu_ctx()) };
-    let keep = || {
-        mem::forget(context.clone());
-        wanted
-    };
-    if *Gpu::of(device)?.context.get_or_init(keep) != wanted {
-        let reason = format!("{device} is already in use in another; call `use_context` first");
-        return Err(Error::invalid("context", reason));
-    }
-    Ok(device)
 }
 
 impl Gpu {
@@ -78,7 +56,7 @@ impl Gpu {
             context: OnceCell::new(),
             trials: Trials::default(),
             lanes: Lanes::default(),
-            spare_events: SpareEvents::default(),
+            spare_events: Mutex::default(),
             lacks_events: AtomicBool::new(false),
             gate_stream: OnceCell::new(),
         })
@@ -102,6 +80,11 @@ impl Gpu {
         Ok(*self.context.get_or_try_init(|| self.hardware.primary_context())?)
     }
 
+    /// Its context, which is `first`'s if it has none yet.
+    pub(crate) fn context_or(&self, first: impl FnOnce() -> Context) -> Context {
+        *self.context.get_or_init(first)
+    }
+
     /// Whether it shares the host's memory, as on Jetson.
     pub fn is_integrated(&self) -> bool {
         self.hardware.has(CU_DEVICE_ATTRIBUTE_INTEGRATED)
@@ -110,50 +93,6 @@ impl Gpu {
     /// Makes the context of its storages current on this thread, until the result is dropped.
     pub fn enter(&self) -> Result<CurrentContext> {
         Ok(self.context()?.enter()?)
-    }
-
-    /// A new non-blocking stream, which lasts as long as the process.
-    pub fn create_stream(&self) -> Result<Stream> {
-        let stream = mem::ManuallyDrop::new(self.context()?.create_stream()?);
-        // SAFETY: it is never destroyed.
-        Ok(unsafe { Stream::from_raw(stream.as_raw().expose_provenance() as u64) })
-    }
-
-    /// The driver's `CUstream` for `stream`, valid for as long as the stream's owner keeps it.
-    pub fn raw_stream(&self, stream: Stream) -> Result<u64> {
-        Ok(streams::live(self, stream)?.as_raw().expose_provenance() as u64)
-    }
-
-    /// Makes the work that `later` gets from now on wait for the work now queued on `earlier`.
-    /// Does not block.
-    pub fn order(&'static self, earlier: Stream, later: Stream) -> Result<()> {
-        match streams::resolve(self, earlier)? {
-            Some(earlier) => streams::order(self, *earlier, *streams::live(self, later)?),
-            None => Ok(()),
-        }
-    }
-
-    /// Queues a copy of `len` bytes between device addresses. Record `stream` on the storages.
-    ///
-    /// # Safety
-    ///
-    /// The ranges must not overlap and must stay valid until the copy has run, and `to` must be
-    /// the caller's to write.
-    pub unsafe fn copy(&self, to: u64, from: u64, len: usize, stream: Stream) -> Result<()> {
-        let stream = streams::live(self, stream)?;
-        // SAFETY: the caller's promise.
-        Ok(if len > 0 { unsafe { stream.copy(to, from, len) } } else { Ok(()) }?)
-    }
-
-    /// Queues work that sets `len` bytes at a device address. Record `stream` on the storage.
-    ///
-    /// # Safety
-    ///
-    /// The range must stay valid until the work has run, and be the caller's to write.
-    pub unsafe fn fill(&self, to: u64, byte: u8, len: usize, stream: Stream) -> Result<()> {
-        let stream = streams::live(self, stream)?;
-        // SAFETY: the caller's promise.
-        Ok(if len > 0 { unsafe { stream.fill(to, byte, len) } } else { Ok(()) }?)
     }
 }
 

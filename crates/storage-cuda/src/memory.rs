@@ -8,49 +8,55 @@ use storage_core::backend::Memory;
 use storage_core::process::lock;
 use storage_core::{Device, Error, Result, Storage};
 
-use crate::routes::{ipc, vmm};
 use crate::{Gpu, staging};
 
-pub(crate) enum Source {
-    Vmm(vmm::Mapped),
-    /// From `cuMemAlloc`, or adopted.
-    Own(ipc::Own),
-    Opened(ipc::Opened),
+/// What keeps a range of device memory valid. Each route has its own.
+pub(crate) trait Source: Any + Send + Sync {
+    /// Lets work on `peer`, which has peer access to its GPU, use `memory`.
+    fn admit(&self, memory: &DeviceMemory, peer: &Gpu) -> Result<()>;
+
+    fn check_usable(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn outlives_exporter(&self) -> bool {
+        false
+    }
+
+    fn close_descriptors(&mut self) {}
 }
 
 pub(crate) struct DeviceMemory {
     pub gpu: &'static Gpu,
     pub address: u64,
     pub size: usize,
-    pub source: Source,
+    source: Box<dyn Source>,
     /// The other GPUs that may use it.
     peers: Mutex<Vec<u32>>,
 }
 
 impl DeviceMemory {
     /// `source` must keep the range valid.
-    pub fn new(gpu: &'static Gpu, address: u64, size: usize, source: Source) -> Self {
-        Self { gpu, address, size, source, peers: Mutex::default() }
+    pub fn new(gpu: &'static Gpu, address: u64, size: usize, source: impl Source) -> Self {
+        Self { gpu, address, size, source: Box::new(source), peers: Mutex::default() }
     }
 
     pub fn of(memory: &dyn Memory) -> Option<&Self> {
         (memory as &dyn Any).downcast_ref()
     }
 
-    fn check_usable(&self) -> Result<()> {
-        match &self.source {
-            Source::Opened(opened) => opened.check_exporter(),
-            Source::Vmm(_) | Source::Own(_) => Ok(()),
-        }
+    pub fn source<S: Source>(&self) -> Option<&S> {
+        (&*self.source as &dyn Any).downcast_ref()
     }
 
     fn locate(&self, offset: usize, len: usize) -> Result<u64> {
         Error::check_bounds(offset, len, self.size)?;
-        self.check_usable().map(|()| self.address + offset as u64)
+        self.source.check_usable().map(|()| self.address + offset as u64)
     }
 
     fn admit(&self, peer: &Gpu) -> Result<()> {
-        let (ours, theirs) = (self.gpu.context()?, peer.context()?);
+        // In a forked child this fails before a lock is taken.
+        peer.context()?;
         let mut peers = lock(&self.peers);
         if peers.contains(&peer.index) {
             return Ok(());
@@ -59,15 +65,7 @@ impl DeviceMemory {
             let reason = format!("{peer:?} cannot reach {:?}; copy the tensor", self.gpu);
             return Err(Error::unavailable("peer access", reason));
         }
-        match &self.source {
-            Source::Vmm(mapped) => mapped.allow(peer)?,
-            Source::Own(_) if !ours.is_ipc_capable(self.address)? => {
-                let reason =
-                    "the memory is not from cuMemAlloc, so only its allocator can grant it";
-                return Err(Error::unavailable("peer access", reason));
-            }
-            Source::Own(_) | Source::Opened(_) => theirs.enable_peer(ours)?,
-        }
+        self.source.admit(self, peer)?;
         peers.push(peer.index);
         Ok(())
     }
@@ -83,7 +81,7 @@ unsafe impl Memory for DeviceMemory {
         // SAFETY: `locate` has checked the range.
         unsafe { staging::read(self.gpu, self.locate(offset, into.len())?, into) }?;
         // An exporter that died meanwhile has left the bytes undefined.
-        self.check_usable()
+        self.source.check_usable()
     }
 
     fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
@@ -96,13 +94,11 @@ unsafe impl Memory for DeviceMemory {
     }
 
     fn outlives_exporter(&self) -> bool {
-        matches!(self.source, Source::Vmm(_))
+        self.source.outlives_exporter()
     }
 
     fn close_descriptors(&mut self) {
-        if let Source::Vmm(mapped) = &mut self.source {
-            mapped.close_descriptor();
-        }
+        self.source.close_descriptors();
     }
 }
 
@@ -110,7 +106,7 @@ unsafe impl Memory for DeviceMemory {
 pub(crate) fn prepare_for(memory: &dyn Memory, user: &Gpu) -> Result<()> {
     // Mapped host memory is registered for every GPU.
     let Some(memory) = DeviceMemory::of(memory) else { return Ok(()) };
-    memory.check_usable()?;
+    memory.source.check_usable()?;
     if user.index == memory.gpu.index { Ok(()) } else { memory.admit(user) }
 }
 

@@ -1,18 +1,17 @@
 //! Page-locked host memory, which a GPU copies at full speed and without blocking the host.
 #![allow(unsafe_code, reason = "makes slices of pinned memory")]
 
-use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
-use std::sync::Mutex;
 use std::{fmt, slice};
 
 use storage_core::host::SharedMemory;
-use storage_core::process::{Generation, PerProcess, lock};
+use storage_core::process::Generation;
 use storage_core::{Device, Pool, PoolBuilder, Result};
 
 use crate::Gpu;
 use crate::driver::PageLocked;
+use crate::listing::Listing;
 use crate::reaper::Deferred;
 use crate::routes::host_mapped;
 
@@ -24,6 +23,12 @@ use crate::routes::host_mapped;
 ///
 /// A cudarc copy to or from a slice of pinned memory returns before it has run: synchronise its
 /// stream before the bytes are touched, sent or dropped.
+///
+/// ```no_run
+/// let pool = storage_cuda::pinned_pool(storage_cuda::device(0)?)?.budget(1 << 30).build()?;
+/// let batch = pool.allocate(1 << 20)?;
+/// # Ok::<(), storage_core::Error>(())
+/// ```
 pub fn pinned_pool(device: Device) -> Result<PoolBuilder> {
     let (gpu, generation) = (Gpu::of(device)?, Generation::current());
     host_mapped::check_support(gpu)?;
@@ -33,35 +38,6 @@ pub fn pinned_pool(device: Device) -> Result<PoolBuilder> {
             false => Box::new(SharedMemory::create(len)?),
         })
     }))
-}
-
-/// The ends of the pinned ranges, by their starts.
-fn listed() -> &'static Mutex<BTreeMap<usize, usize>> {
-    static LISTED: PerProcess<Mutex<BTreeMap<usize, usize>>> = PerProcess::new();
-    LISTED.get_or_init(Mutex::default)
-}
-
-/// Keeps a range known as pinned.
-pub(crate) struct Listing(usize);
-
-impl Listing {
-    pub fn new(start: NonNull<u8>, len: usize) -> Self {
-        let start = start.addr().get();
-        lock(listed()).insert(start, start + len);
-        Self(start)
-    }
-}
-
-impl Drop for Listing {
-    fn drop(&mut self) {
-        lock(listed()).remove(&self.0);
-    }
-}
-
-pub(crate) fn is_pinned(bytes: &[u8]) -> bool {
-    let start = bytes.as_ptr().addr();
-    let covers = |(_, &end): (_, &usize)| start + bytes.len() <= end;
-    !bytes.is_empty() && lock(listed()).range(..=start).next_back().is_some_and(covers)
 }
 
 /// A private buffer of pinned memory, aligned to 4 KiB. A storage's `read` and `write` copy it

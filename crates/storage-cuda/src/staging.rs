@@ -5,59 +5,20 @@
 //! pinned already is copied directly.
 #![allow(unsafe_code, reason = "queues copies to and from pinned buffers")]
 
-use std::sync::Mutex;
-use std::{mem, ptr};
+use std::ptr;
 
 use storage_core::Result;
-use storage_core::process::lock;
 
 use crate::Gpu;
-use crate::driver::{OwnedStream, PageLocked};
-use crate::pinned::is_pinned;
-use crate::reaper::dispose;
-
-const CHUNK: usize = 1 << 20;
-
-struct Lane {
-    stream: OwnedStream,
-    buffer: PageLocked,
-}
-
-/// Idle pairs of lanes: as many as threads have ever copied at once.
-#[derive(Default)]
-pub(crate) struct Lanes(Mutex<Vec<[Lane; 2]>>);
-
-/// `transfer` must leave the lanes idle unless it fails.
-fn with_lanes(gpu: &Gpu, transfer: impl FnOnce(&[Lane; 2]) -> Result<()>) -> Result<()> {
-    let context = gpu.context()?;
-    let _current = context.enter()?;
-    let lane = || -> Result<_> {
-        let stream = context.create_stream()?;
-        Ok(Lane { stream, buffer: context.allocate_page_locked(CHUNK)? })
-    };
-    let spare = lock(&gpu.lanes.0).pop();
-    let lanes = match spare {
-        Some(lanes) => lanes,
-        None => [lane()?, lane()?],
-    };
-    let outcome = transfer(&lanes);
-    if outcome.is_ok() {
-        lock(&gpu.lanes.0).push(lanes);
-    } else if lanes.iter().all(|lane| lane.stream.synchronize().is_ok()) {
-        dispose(lanes);
-    } else {
-        // A copy may still be running into the buffer.
-        mem::forget(lanes);
-    }
-    outcome
-}
+use crate::lanes::{CHUNK, Lane};
+use crate::listing::is_pinned;
 
 /// # Safety
 ///
 /// The device range must be valid.
 pub(crate) unsafe fn read(gpu: &Gpu, from: u64, into: &mut [u8]) -> Result<()> {
     let total = into.len();
-    with_lanes(gpu, |lanes| {
+    gpu.lanes.with(gpu.context()?, |lanes| {
         if is_pinned(into) {
             // SAFETY: the slice stays borrowed until the copy has run.
             unsafe { lanes[0].stream.download(into.as_mut_ptr(), from, total) }?;
@@ -87,7 +48,7 @@ pub(crate) unsafe fn read(gpu: &Gpu, from: u64, into: &mut [u8]) -> Result<()> {
 ///
 /// The device range must be valid, and the caller's to write.
 pub(crate) unsafe fn write(gpu: &Gpu, to: u64, from: &[u8]) -> Result<()> {
-    with_lanes(gpu, |lanes| {
+    gpu.lanes.with(gpu.context()?, |lanes| {
         if is_pinned(from) {
             // SAFETY: the slice stays borrowed until the copy has run.
             unsafe { lanes[0].stream.upload(to, from.as_ptr(), from.len()) }?;

@@ -94,10 +94,6 @@ pub(crate) fn live(gpu: &Gpu, stream: Stream) -> Result<Resolved> {
     resolve(gpu, stream)?.ok_or_else(|| Error::invalid("stream", "it has been dropped"))
 }
 
-/// Events of the GPU's own context that are not in use.
-#[derive(Default)]
-pub(crate) struct SpareEvents(Mutex<Vec<Event>>);
-
 /// A point in a stream's work; without an event, one that has been reached.
 pub(crate) struct Mark {
     gpu: &'static Gpu,
@@ -111,7 +107,7 @@ impl Mark {
             return Ok(Self { gpu, event: None });
         }
         let is_ours = stream.context == gpu.context()?;
-        let spare = is_ours.then(|| lock(&gpu.spare_events.0).pop()).flatten();
+        let spare = is_ours.then(|| lock(&gpu.spare_events).pop()).flatten();
         let event = spare.map_or_else(|| stream.context.create_event(false), Ok)?;
         event.record(stream)?;
         Ok(Self { gpu, event: Some(event) })
@@ -122,7 +118,7 @@ impl Drop for Mark {
     fn drop(&mut self) {
         let is_ours = |event: &Event| self.gpu.context().is_ok_and(|ours| ours == event.context);
         if let Some(event) = self.event.take().filter(is_ours) {
-            lock(&self.gpu.spare_events.0).push(event);
+            lock(&self.gpu.spare_events).push(event);
         }
     }
 }

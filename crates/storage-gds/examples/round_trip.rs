@@ -22,7 +22,7 @@ fn report(what: &str, transfer: impl FnOnce() -> storage_gds::Result<Transfer>) 
 
 fn round_trip(file: fs::File, path: &Path, len: usize) -> Result<()> {
     let pool = Pool::builder(storage_cuda::device(0)?).build()?;
-    let file = Options::new().adopt(file, path)?;
+    let file = Options::new().open_file(file, path)?;
     let mut bytes = (0..=250).collect::<Vec<u8>>().repeat(len.div_ceil(251));
     bytes.truncate(len);
     let [source, target] = [pool.allocate(len)?, pool.allocate(len)?].map(|it| it.share_writable());

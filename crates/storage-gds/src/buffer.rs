@@ -10,7 +10,7 @@ use storage_core::{Storage, StorageId};
 use storage_cuda::Gpu;
 
 use crate::cufile::CuFile;
-use crate::file::unavailable;
+use crate::error::unavailable;
 use crate::span::Place;
 use crate::{Error, Result};
 
@@ -30,6 +30,17 @@ fn registrations() -> RwLockWriteGuard<'static, HashSet<StorageId>> {
 ///
 /// Registration changes only speed, so where cuFile is missing or refuses, the guard is made all
 /// the same and [`RegisteredBuffer::refusal`] says why.
+///
+/// ```no_run
+/// # use storage_gds::{GdsFile, RegisteredBuffer};
+/// # let pool = storage_core::Pool::builder(storage_cuda::device(0)?).build()?;
+/// let (file, batch) = (GdsFile::open("batches.bin")?, pool.allocate(1 << 20)?.share_writable());
+/// let _registered = RegisteredBuffer::new(&batch)?;
+/// for index in 0..100 {
+///     file.load_shared(&batch, index << 20)?;
+/// }
+/// # Ok::<(), storage_gds::Error>(())
+/// ```
 #[must_use = "dropping the guard deregisters the storage"]
 pub struct RegisteredBuffer {
     storage: Storage,

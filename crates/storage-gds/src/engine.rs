@@ -47,7 +47,7 @@ impl Engine for GdsEngine {
         let file =
             request.file.try_clone().map_err(|cause| storage_core::Error::os("dup", cause))?;
         let options = Options::new().strict(request.is_strict);
-        let file = options.adopt(file, request.path).map_err(for_core)?;
+        let file = options.open_file(file, request.path).map_err(for_core)?;
         // An integrated GPU's storage may be host memory, which needs no fallback.
         let needs_cufile = request.is_strict && !Gpu::of(request.device)?.is_integrated();
         match file.refusal() {

@@ -17,6 +17,7 @@ use storage_cuda::Gpu;
 
 use crate::buffer::hold_registrations;
 use crate::cufile::{CuFile, Direction, Fault, Handle};
+use crate::error::unavailable;
 use crate::plain::Plain;
 use crate::span::{Place, Span, check_exporter};
 use crate::{Error, IoPath, Options, Result, Transfer};
@@ -226,6 +227,7 @@ impl GdsFile {
             let _turn = turn_at_edges();
             self.plain.transfer(edge, 1)?;
         }
+        transfer.nbytes = span.range.len();
         transfer.bytes = span.range.len();
         Ok(transfer)
     }
@@ -278,10 +280,6 @@ impl GdsFile {
             .system_error()
             .map_or_else(|| fault.into(), |cause| self.plain.failed(fault.call, cause))
     }
-}
-
-pub(crate) fn unavailable(reason: &str) -> String {
-    Error::Unavailable { reason: reason.into() }.to_string()
 }
 
 /// Whether ordinary I/O may do what cuFile would not. A full or failing disk is no such case.

@@ -8,7 +8,7 @@
 //! let pool = Pool::builder(storage_cuda::device(0)?).build()?;
 //! let mut storage = pool.allocate(1 << 20)?;
 //! let transfer = GdsFile::open("weights.bin")?.load(&mut storage, 4096)?;
-//! println!("{} bytes, {}", transfer.bytes, transfer.path);
+//! println!("{} bytes, {}", transfer.nbytes, transfer.path);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
@@ -16,6 +16,7 @@
 //! builds on every system, but off Linux each call gives [`Error::UnsupportedPlatform`].
 
 mod error;
+mod open;
 mod options;
 
 pub use error::{Error, Result};

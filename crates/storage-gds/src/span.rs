@@ -3,11 +3,10 @@
 
 use std::num::NonZero;
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
-use std::thread;
+use std::{iter, thread};
 
+use storage_checkpoint::threads::share_out;
 use storage_core::backend::Memory;
-use storage_core::process::lock;
 use storage_core::{Device, Error, Sharing, Storage, StorageMut};
 
 use crate::cufile::Direction;
@@ -118,22 +117,13 @@ impl<'a> Span<'a> {
         threads: usize,
         work: impl Fn(Piece) -> Result<(), E> + Sync,
     ) -> Result<(), E> {
-        let progress = Mutex::new(Ok(0));
-        let take = || {
-            let mut progress = lock(&progress);
-            let done = progress.as_mut().ok().filter(|done| **done < self.range.len())?;
-            let (skip, offset) = (self.range.start + *done, self.offset + *done as u64);
+        let mut done = 0;
+        let pieces = iter::from_fn(|| {
+            let (skip, offset) = (self.range.start + done, self.offset + done as u64);
             let len = (size - (offset % size as u64) as usize).min(self.range.end - skip);
-            *done += len;
-            Some(Piece { skip, len, offset })
-        };
-        let drain = || {
-            while let Some(piece) = take() {
-                if let Err(error) = work(piece) {
-                    *lock(&progress) = Err(error);
-                }
-            }
-        };
+            done += len;
+            (len > 0).then_some(Piece { skip, len, offset })
+        });
         let threads = match (self.range.len().div_ceil(size), threads) {
             (..=1, _) => 1,
             (pieces, 0) => {
@@ -141,15 +131,7 @@ impl<'a> Span<'a> {
             }
             (pieces, threads) => threads.min(pieces),
         };
-        thread::scope(|scope| {
-            for _ in 1..threads {
-                // A thread that cannot start leaves its share to the others.
-                let _ =
-                    thread::Builder::new().name("tensorlend-gds".into()).spawn_scoped(scope, drain);
-            }
-            drain();
-        });
-        progress.into_inner().unwrap_or_else(PoisonError::into_inner).map(drop)
+        share_out("tensorlend-gds", threads, pieces, |piece, ()| work(piece))
     }
 }
 

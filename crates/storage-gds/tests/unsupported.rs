@@ -3,6 +3,8 @@
 
 #[path = "../src/error.rs"]
 mod error;
+#[path = "../src/open.rs"]
+mod open;
 #[path = "../src/options.rs"]
 mod options;
 #[path = "../src/unsupported.rs"]
@@ -19,7 +21,8 @@ use unsupported::GdsFile;
 fn opening_names_the_platform_and_makes_no_file() {
     let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("never-made");
     let file = File::open(std::env::current_exe().unwrap()).unwrap();
-    for opened in [GdsFile::open(&path), GdsFile::create(&path), Options::new().adopt(file, "")] {
+    for opened in [GdsFile::open(&path), GdsFile::create(&path), Options::new().open_file(file, "")]
+    {
         assert!(opened.unwrap_err().to_string().starts_with("unsupported platform"));
     }
     assert!(matches!(unsupported::register(), Err(Error::UnsupportedPlatform)) && !path.exists());

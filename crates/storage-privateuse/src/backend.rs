@@ -7,7 +7,7 @@ use storage_core::backend::{Backend, DeviceInfo, Fence, Memory, Route};
 use storage_core::{Device, Result, Stream};
 
 use crate::Hooks;
-use crate::adopt::Adopter;
+use crate::adopter::Adopter;
 use crate::driver::Driver;
 use crate::events::Recorder;
 use crate::memory::{DeviceMemory, Whole};

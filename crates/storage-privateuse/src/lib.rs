@@ -11,6 +11,8 @@
 //! | [`Events`] | Release after a stream's work, with no thread waiting for it |
 //! | [`IpcEvents`] | Sends that do not wait for the sender's stream |
 //!
+//! Methods that later releases add to these traits will have defaults.
+//!
 //! The same hooks exist as a C ABI: see [`load_plugin`] and `include/tensorlend_plugin.h`.
 //!
 //! ```
@@ -51,6 +53,7 @@
 //! ```
 
 mod adopt;
+mod adopter;
 mod backend;
 mod builder;
 mod driver;

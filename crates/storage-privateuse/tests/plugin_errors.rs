@@ -119,6 +119,7 @@ fn adoption_checks_the_address_and_the_length() {
     let adopt = |device, address, len| unsafe { adopt(device, address, len, ()) };
     assert_fails(adopt(device, 8, 1), &["adopt failed", "not memory of this device"]);
     assert_fails(adopt(device, address, 1 << 40), &["adopt failed", "do not fit"]);
-    assert_fails(adopt(device, address, 0), &["empty"]);
+    let empty = adopt(device, 0, 0).unwrap();
+    assert_eq!((empty.len(), empty.device()), (0, device));
     assert_fails(adopt(Device::CPU, address, 1), &["no `adopt` hook"]);
 }

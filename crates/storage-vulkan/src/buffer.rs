@@ -4,24 +4,12 @@ use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use ash::vk::{self, BufferUsageFlags as Usage, MemoryPropertyFlags as Property};
+use ash::vk::{self, MemoryPropertyFlags as Property};
 use storage_core::backend::Exported;
-use storage_core::process::delay_fork;
 
-use crate::{Context, Outcome, check};
-
-pub(crate) const HANDLE_TYPE: vk::ExternalMemoryHandleTypeFlags =
-    vk::ExternalMemoryHandleTypeFlags::OPAQUE_FD;
-
-pub(crate) const USAGE: Usage = Usage::from_raw(
-    Usage::TRANSFER_SRC.as_raw()
-        | Usage::TRANSFER_DST.as_raw()
-        | Usage::STORAGE_BUFFER.as_raw()
-        | Usage::UNIFORM_BUFFER.as_raw()
-        | Usage::INDEX_BUFFER.as_raw()
-        | Usage::VERTEX_BUFFER.as_raw()
-        | Usage::INDIRECT_BUFFER.as_raw(),
-);
+use crate::Context;
+use crate::outcome::{Outcome, check};
+use crate::physical::{HANDLE_TYPE, USAGE};
 
 const COHERENT: Property =
     Property::from_raw(Property::HOST_VISIBLE.as_raw() | Property::HOST_COHERENT.as_raw());
@@ -78,7 +66,6 @@ impl Buffer {
 
     pub fn export(&self) -> Outcome<Exported> {
         let wanted = vk::MemoryGetFdInfoKHR::default().memory(self.memory).handle_type(HANDLE_TYPE);
-        let _delay = delay_fork();
         // SAFETY: where the extension is on, device memory is allocated for this handle type.
         let raw = check("vkGetMemoryFdKHR", unsafe {
             self.context.external.as_ref()?.get_memory_fd(&wanted)

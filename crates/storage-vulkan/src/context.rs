@@ -1,14 +1,12 @@
-//! A logical device, and submitting to its queues.
+//! A logical device, and recording commands for it.
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use ash::{khr, vk};
-use storage_core::process::lock;
 
-use crate::copier::Copier;
+use crate::outcome::{Outcome, check};
 use crate::physical::Physical;
-use crate::{Outcome, check};
 
 /// Set to `queue`, it makes host copies go as on a discrete GPU even where memory can be mapped.
 const COPY_VARIABLE: &str = "TENSORLEND_VULKAN_COPY";
@@ -19,12 +17,11 @@ pub struct Context {
     pub(crate) device: ash::Device,
     pub(crate) external: Outcome<khr::external_memory_fd::Device>,
     pub(crate) may_map: bool,
-    pub(crate) copier: Mutex<Option<Copier>>,
     queue_family: u32,
     queue: vk::Queue,
     queue_lock: Mutex<()>,
     /// Only a barrier. A fence alone would not make earlier writes visible to the host.
-    flush: vk::CommandBuffer,
+    pub(crate) flush: vk::CommandBuffer,
 }
 
 impl Context {
@@ -48,7 +45,7 @@ impl Context {
 
     /// # Safety
     ///
-    /// As for [`adopt_device`](crate::adopt_device).
+    /// As for [`use_device`](crate::use_device).
     pub(crate) unsafe fn new(
         physical: Physical,
         device: ash::Device,
@@ -60,14 +57,13 @@ impl Context {
         let is_enabled = unsafe { instance.get_device_proc_addr(device.handle(), name) }.is_some();
         let external = physical.sharing.clone().and_then(|()| match is_enabled {
             true => Ok(khr::external_memory_fd::Device::new(instance, &device)),
-            false => Err("the adopted VkDevice does not enable VK_KHR_external_memory_fd".into()),
+            false => Err("your VkDevice does not enable VK_KHR_external_memory_fd".into()),
         });
         let mut context = Self {
             physical,
             device,
             external,
             may_map: std::env::var_os(COPY_VARIABLE).is_none_or(|value| value != "queue"),
-            copier: Mutex::new(None),
             queue_family,
             queue,
             queue_lock: Mutex::new(()),
@@ -164,72 +160,6 @@ impl fmt::Debug for Context {
     }
 }
 
-/// Tells when its latest submission has finished.
-pub(crate) struct Fence {
-    pub context: Arc<Context>,
-    /// False until a submission has succeeded, when there is nothing to wait for.
-    is_submitted: Mutex<bool>,
-    handle: vk::Fence,
-}
-
-impl Fence {
-    pub fn new(context: &Arc<Context>) -> Outcome<Self> {
-        // SAFETY: the device is live.
-        let handle = unsafe { context.device.create_fence(&Default::default(), None) };
-        let handle = check("vkCreateFence", handle)?;
-        Ok(Self { context: context.clone(), is_submitted: Mutex::new(false), handle })
-    }
-
-    /// Marks the work now on `queue`.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Fence::submit`].
-    pub unsafe fn mark(&self, queue: vk::Queue) -> Outcome {
-        // SAFETY: the caller's promise, and `flush` may be pending any number of times.
-        unsafe { self.submit(queue, self.context.flush) }
-    }
-
-    /// # Safety
-    ///
-    /// `queue` must be of the context's device and family, `commands` must be ready to run, and the
-    /// fence's last submission must have finished.
-    pub unsafe fn submit(&self, queue: vk::Queue, commands: vk::CommandBuffer) -> Outcome {
-        let (device, commands) = (&self.context.device, [commands]);
-        let batch = [vk::SubmitInfo::default().command_buffers(&commands)];
-        let mut is_submitted = lock(&self.is_submitted);
-        *is_submitted = false;
-        let _turn = self.context.lock_queues();
-        // SAFETY: the caller's promise, and the locks keep other threads off the fence and queue.
-        unsafe {
-            check("vkResetFences", device.reset_fences(&[self.handle]))?;
-            check("vkQueueSubmit", device.queue_submit(queue, &batch, self.handle))?;
-        }
-        *is_submitted = true;
-        Ok(())
-    }
-
-    pub fn is_done(&self) -> Outcome<bool> {
-        let is_submitted = lock(&self.is_submitted);
-        // SAFETY: the fence is the device's.
-        let status = || unsafe { self.context.device.get_fence_status(self.handle) };
-        Ok(!*is_submitted || check("vkGetFenceStatus", status())?)
-    }
-
-    pub fn wait(&self) -> Outcome {
-        let is_submitted = lock(&self.is_submitted);
-        // SAFETY: the fence is the device's.
-        let wait =
-            || unsafe { self.context.device.wait_for_fences(&[self.handle], true, u64::MAX) };
-        if *is_submitted { check("vkWaitForFences", wait()) } else { Ok(()) }
-    }
-}
-
-impl Drop for Fence {
-    fn drop(&mut self) {
-        // A wait fails only on a lost device, whose fences may be destroyed.
-        let _ = self.wait();
-        // SAFETY: no submission is using the fence.
-        unsafe { self.context.device.destroy_fence(self.handle, None) };
-    }
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -8,39 +8,53 @@ use storage_core::backend::{DeviceInfo, Exported};
 use storage_core::{Stream, Uuid};
 use storage_privateuse::{Events, HookResult, Hooks, Ipc};
 
+use crate::Context;
 use crate::buffer::Buffer;
-use crate::context::Fence;
 use crate::copier::Copier;
+use crate::fence::Fence;
+use crate::outcome::Outcome;
 use crate::physical::{self, Physical};
-use crate::{Context, Outcome};
 
-/// Each physical device, with its logical one once that is needed.
 #[derive(Default)]
-pub(crate) struct Vulkan(OnceCell<Vec<(Physical, OnceCell<Arc<Context>>)>>);
+pub(crate) struct Vulkan(OnceCell<Vec<Slot>>);
+
+/// A physical device, with its logical one once that is needed.
+struct Slot {
+    physical: Physical,
+    context: OnceCell<Arc<Context>>,
+    copier: Copier,
+}
 
 impl Vulkan {
-    fn slot(&self, device: u32) -> Outcome<&(Physical, OnceCell<Arc<Context>>)> {
+    fn slot(&self, device: u32) -> Outcome<&Slot> {
         Ok(self.0.get().and_then(|slots| slots.get(device as usize)).ok_or("no such device")?)
     }
 
     pub fn context(&self, device: u32) -> Outcome<&Arc<Context>> {
-        let (physical, context) = self.slot(device)?;
+        let Slot { physical, context, .. } = self.slot(device)?;
         context.get_or_try_init(|| Context::create(physical).map(Arc::new))
     }
 
-    pub fn adopt(&self, device: u32, make: impl FnOnce() -> Outcome<Context>) -> Outcome {
-        let mut outcome = Err("the device is in use already; adopt before its first use".into());
-        self.slot(device)?.1.get_or_try_init(|| {
+    pub fn set_context(&self, device: u32, make: impl FnOnce() -> Outcome<Context>) -> Outcome {
+        let mut outcome =
+            Err("the device is in use already; call this before its first use".into());
+        self.slot(device)?.context.get_or_try_init(|| {
             outcome = Ok(());
             make().map(Arc::new)
         })?;
         outcome
     }
 
-    /// The device as the driver in use sees it, which an adopted one may change.
+    /// The device as the driver in use sees it, which the application's own `VkDevice` may change.
     fn physical(&self, device: u32) -> Outcome<&Physical> {
-        let (physical, context) = self.slot(device)?;
+        let Slot { physical, context, .. } = self.slot(device)?;
         Ok(context.get().map_or(physical, |context| &context.physical))
+    }
+
+    fn copier(&self, buffer: &Buffer) -> Outcome<&Copier> {
+        let has_it =
+            |it: &&Slot| it.context.get().is_some_and(|it| Arc::ptr_eq(it, &buffer.context));
+        Ok(&self.0.get().into_iter().flatten().find(has_it).ok_or("no such device")?.copier)
     }
 }
 
@@ -48,9 +62,11 @@ impl Hooks for Vulkan {
     type Allocation = Buffer;
 
     fn devices(&self) -> HookResult<Vec<DeviceInfo>> {
-        let slots = |found: Vec<_>| found.into_iter().map(|it| (it, OnceCell::new())).collect();
+        let slot =
+            |physical| Slot { physical, context: OnceCell::new(), copier: Copier::default() };
+        let slots = |found: Vec<_>| found.into_iter().map(slot).collect();
         let slots = self.0.get_or_try_init(|| physical::enumerate().map(slots))?;
-        Ok(slots.iter().map(|(physical, _)| physical.info.clone()).collect())
+        Ok(slots.iter().map(|slot| slot.physical.info.clone()).collect())
     }
 
     fn allocate(&self, device: u32, len: usize) -> HookResult<Buffer> {
@@ -60,13 +76,17 @@ impl Hooks for Vulkan {
     fn free(&self, _: u32, _: Buffer) {}
 
     fn read(&self, from: &Buffer, offset: usize, into: &mut [u8]) -> HookResult {
-        let read = if from.is_mapped() { Buffer::read_mapped } else { Copier::read };
-        Ok(read(from, offset, into)?)
+        match from.is_mapped() {
+            true => Ok(from.read_mapped(offset, into)?),
+            false => Ok(self.copier(from)?.read(from, offset, into)?),
+        }
     }
 
     fn write(&self, into: &Buffer, offset: usize, from: &[u8]) -> HookResult {
-        let write = if into.is_mapped() { Buffer::write_mapped } else { Copier::write };
-        Ok(write(into, offset, from)?)
+        match into.is_mapped() {
+            true => Ok(into.write_mapped(offset, from)?),
+            false => Ok(self.copier(into)?.write(into, offset, from)?),
+        }
     }
 
     fn synchronize(&self, device: u32, stream: Stream) -> HookResult {
@@ -83,7 +103,7 @@ impl Ipc for Vulkan {
     }
 
     fn identity(&self, device: u32) -> HookResult<Vec<u8>> {
-        let (physical, context) = self.slot(device)?;
+        let Slot { physical, context, .. } = self.slot(device)?;
         match context.get() {
             Some(context) => context.external.as_ref().map(drop)?,
             None => physical.sharing.clone()?,

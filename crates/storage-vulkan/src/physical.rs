@@ -2,12 +2,25 @@
 
 use std::ffi::CStr;
 
-use ash::{khr, vk};
+use ash::khr;
+use ash::vk::{self, BufferUsageFlags as Usage};
 use storage_core::Uuid;
 use storage_core::backend::DeviceInfo;
 
-use crate::buffer::{HANDLE_TYPE, USAGE};
-use crate::{Outcome, check};
+use crate::outcome::{Outcome, check};
+
+pub(crate) const HANDLE_TYPE: vk::ExternalMemoryHandleTypeFlags =
+    vk::ExternalMemoryHandleTypeFlags::OPAQUE_FD;
+
+pub(crate) const USAGE: Usage = Usage::from_raw(
+    Usage::TRANSFER_SRC.as_raw()
+        | Usage::TRANSFER_DST.as_raw()
+        | Usage::STORAGE_BUFFER.as_raw()
+        | Usage::UNIFORM_BUFFER.as_raw()
+        | Usage::INDEX_BUFFER.as_raw()
+        | Usage::VERTEX_BUFFER.as_raw()
+        | Usage::INDIRECT_BUFFER.as_raw(),
+);
 
 const NEEDS_A_DRIVER: &str =
     "install a Vulkan 1.1 driver; Debian's mesa-vulkan-drivers has one that needs no GPU";

@@ -26,6 +26,7 @@ pub enum Error {
 
     /// A checkpoint server refused a request or did not answer it.
     #[error("cannot use the server at {}: {reason}", path.display())]
+    #[non_exhaustive]
     Server {
         /// Its socket.
         path: PathBuf,

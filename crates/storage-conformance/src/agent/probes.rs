@@ -6,7 +6,7 @@ use std::sync::Arc;
 use storage_channel::Message;
 use storage_core::{Device, Pool, Tensor, process_stats};
 
-use super::{Agent, End};
+use super::state::{Agent, End};
 use crate::Outcome;
 use crate::protocol::{Arrival, Description, Link, Routing, Usage};
 

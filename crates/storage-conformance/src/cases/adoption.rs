@@ -1,6 +1,6 @@
 //! Memory from another allocator.
 
-use super::{KIB, expect_usable};
+use super::common::{KIB, expect_usable};
 use crate::Outcome;
 use crate::protocol::{LinkOptions, Recipe, Request, Source};
 use crate::scene::Scene;

@@ -1,6 +1,6 @@
 //! Devices go by UUID, or where a map says.
 
-use super::{FEW, expect_route, expect_usable};
+use super::common::{FEW, expect_route, expect_usable};
 use crate::Outcome;
 use crate::enrolment::Variable;
 use crate::peer::Peer;

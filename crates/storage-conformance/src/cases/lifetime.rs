@@ -1,6 +1,6 @@
 //! Held is valid and released is reclaimed, whoever dies.
 
-use super::{FEW, MIB, churn, lend};
+use super::common::{FEW, MIB, churn, lend};
 use crate::Outcome;
 use crate::peer::Peer;
 use crate::protocol::{Recipe, Request};

@@ -1,6 +1,6 @@
 //! Allocating, copying and giving back.
 
-use super::{MIB, lend};
+use super::common::{MIB, lend};
 use crate::Outcome;
 use crate::peer::Peer;
 use crate::protocol::{Recipe, Request, Solo};

@@ -1,14 +1,13 @@
 //! The cases, and the capability that each needs.
 
 mod adoption;
+mod common;
 mod identity;
 mod lifetime;
 mod memory;
 mod ordering;
 mod transfer;
 
-use crate::peer::Peer;
-use crate::protocol::{Arrival, Batch, Link, Recipe, Source};
 use crate::scene::Scene;
 use crate::{Enrolment, Outcome};
 
@@ -83,43 +82,4 @@ static CASES: &[Case] = cases! {
 
 pub(crate) fn of(enrolment: &Enrolment) -> impl Iterator<Item = &'static Case> {
     CASES.iter().filter(|case| (case.applies)(enrolment))
-}
-
-const KIB: usize = 1 << 10;
-const MIB: usize = 1 << 20;
-/// Several tensors, so that most lie at an offset in their segment.
-const FEW: &[usize] = &[4 * KIB, 100, 256 * KIB];
-
-/// Checks that every tensor came by the expected route.
-fn expect_route(scene: &Scene<'_>, arrivals: &[Arrival]) -> Outcome {
-    let expected = &scene.enrolment.route;
-    for arrival in arrivals {
-        let is_right = match scene.enrolment.is_zero_copy() {
-            true => !arrival.was_copied && arrival.route.as_ref() == Some(expected),
-            false => arrival.was_copied,
-        };
-        ensure!(is_right, "a tensor did not come by {expected}: {arrival:?}");
-    }
-    Ok(())
-}
-
-/// Makes tensors at `sender`, hands them over and drops them there.
-fn lend(
-    scene: &Scene<'_>,
-    (sender, receiver, link): (&Peer, &Peer, Link),
-    recipe: Recipe,
-) -> Outcome<Batch> {
-    let batch = scene.make(sender, recipe)?;
-    expect_route(scene, &sender.hand_to(receiver, link, batch)?)?;
-    sender.release(batch).map(|()| batch)
-}
-
-/// Overwrites whatever the pool believes to be free.
-fn churn(scene: &Scene<'_>, owner: &Peer) -> Outcome {
-    (0..3).try_for_each(|_| owner.release(scene.make(owner, Recipe::frozen(&FEW.repeat(4)))?))
-}
-
-/// Checks that an error has left the connection usable.
-fn expect_usable(scene: &Scene<'_>, (sender, receiver, link): (&Peer, &Peer, Link)) -> Outcome {
-    sender.hand_to(receiver, link, scene.make(sender, Recipe::of(Source::Host, FEW))?).map(drop)
 }

@@ -5,7 +5,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use super::{FEW, lend};
+use super::common::{FEW, lend};
 use crate::Outcome;
 use crate::peer::{Gate, Peer};
 use crate::protocol::{Arrival, Batch, Contents, Copied, Link, LinkOptions, Recipe, Request};

@@ -1,6 +1,6 @@
 //! What arrives, by which route, and what is said of it.
 
-use super::{FEW, KIB, MIB, expect_route, expect_usable, lend};
+use super::common::{FEW, KIB, MIB, expect_route, expect_usable, lend};
 use crate::protocol::{Contents, LinkOptions, Recipe, Request, Routing, Source};
 use crate::scene::Scene;
 use crate::{Outcome, STAGED_ROUTE};

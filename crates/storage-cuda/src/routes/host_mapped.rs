@@ -14,10 +14,10 @@ use storage_core::backend::{Exported, Memory};
 use storage_core::host::SharedMemory;
 use storage_core::{Error, Result};
 
-use super::Outlook;
+use super::trial::Outlook;
 use crate::driver::Registration;
 use crate::gpu::GRANULARITY;
-use crate::pinned::Listing;
+use crate::listing::Listing;
 use crate::reaper::Deferred;
 use crate::{Gpu, HOST_MAPPED_ROUTE, ROUTE_VARIABLE};
 

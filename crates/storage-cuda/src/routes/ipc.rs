@@ -10,7 +10,7 @@ use storage_core::process::lock;
 use storage_core::transport::{Reader, Writer};
 use storage_core::{Error, Result};
 
-use super::{Outlook, is_shortage, reason_of};
+use super::trial::{Outlook, is_shortage, reason_of};
 use crate::driver::{IpcHandle, IpcMapping};
 use crate::gpu::GRANULARITY;
 use crate::lifeline::{Hold, Keeper, lifeline};
@@ -34,10 +34,22 @@ impl Name {
     }
 }
 
-/// Memory of this process. Once exported, it stays until every importer has closed it.
-pub(crate) struct Own {
+/// Memory of this process, from `cuMemAlloc` or adopted. Once exported,
+/// it stays until every importer has closed it.
+struct Own {
     owner: Option<Box<dyn Send + Sync>>,
     exported: OnceCell<(Name, Keeper)>,
+}
+
+impl Source for Own {
+    fn admit(&self, memory: &DeviceMemory, peer: &Gpu) -> Result<()> {
+        let context = memory.gpu.context()?;
+        if !context.is_ipc_capable(memory.address)? {
+            let reason = "the memory is not from cuMemAlloc, so only its allocator can grant it";
+            return Err(Error::unavailable("peer access", reason));
+        }
+        Ok(peer.context()?.enable_peer(context)?)
+    }
 }
 
 impl Drop for Own {
@@ -61,7 +73,7 @@ pub(crate) fn own(
     owner: Box<dyn Send + Sync>,
 ) -> DeviceMemory {
     let own = Own { owner: Some(owner), exported: OnceCell::new() };
-    DeviceMemory::new(gpu, address, len, Source::Own(own))
+    DeviceMemory::new(gpu, address, len, own)
 }
 
 pub(super) fn allocate(gpu: &'static Gpu, len: usize) -> Result<DeviceMemory> {
@@ -71,38 +83,33 @@ pub(super) fn allocate(gpu: &'static Gpu, len: usize) -> Result<DeviceMemory> {
 
 fn name(memory: &DeviceMemory) -> Result<(Name, Keeper)> {
     let context = memory.gpu.context()?;
-    let refused = |error| if is_shortage(&error) { error } else { unlendable(reason_of(error)) };
+    let refused =
+        |error| if is_shortage(&error) { error } else { Error::not_lendable(reason_of(error)) };
     let whole = context.allocation_around(memory.address).map_err(|it| refused(it.into()))?;
     let handle = context.export_allocation(whole.start).map_err(|fault| {
         let is_other_kind = !memory.gpu.is_integrated()
             && context.is_ipc_capable(whole.start).is_ok_and(|is_capable| !is_capable);
         match is_other_kind {
-            true => unlendable(format!("the memory is not from cuMemAlloc ({fault})")),
+            true => Error::not_lendable(format!("the memory is not from cuMemAlloc ({fault})")),
             false => refused(fault.into()),
         }
     })?;
     if memory.address + memory.size as u64 > whole.end {
-        return Err(unlendable("the memory spans several allocations".into()));
+        return Err(Error::not_lendable("the memory spans several allocations"));
     }
     let (keeper, hold) = lifeline()?;
     Ok((Name { handle, offset: memory.address - whole.start, hold }, keeper))
 }
 
-fn unlendable(reason: String) -> Error {
-    Error::NotLendable { reason }
-}
-
 pub(super) fn export(memory: &dyn Memory) -> Result<Exported> {
-    match DeviceMemory::of(memory).map(|memory| (memory, &memory.source)) {
-        Some((memory, Source::Own(own))) => {
-            own.exported.get_or_try_init(|| name(memory))?.0.export()
-        }
-        Some((_, Source::Opened(opened))) => {
-            opened.check_exporter()?;
-            opened.0.name.export()
-        }
-        _ => Err(Error::not_lendable("the memory was not allocated for this route")),
+    let foreign = || Error::not_lendable("the memory was not allocated for this route");
+    let memory = DeviceMemory::of(memory).ok_or_else(foreign)?;
+    if let Some(own) = memory.source::<Own>() {
+        return own.exported.get_or_try_init(|| name(memory))?.0.export();
     }
+    let opened = memory.source::<Opened>().ok_or_else(foreign)?;
+    opened.check_usable()?;
+    opened.0.name.export()
 }
 
 pub(super) fn trial(gpu: &'static Gpu) -> Result<Outlook> {
@@ -155,10 +162,14 @@ impl Drop for User {
 }
 
 /// Memory of another process.
-pub(crate) struct Opened(Deferred<User>);
+struct Opened(Deferred<User>);
 
-impl Opened {
-    pub fn check_exporter(&self) -> Result<()> {
+impl Source for Opened {
+    fn admit(&self, memory: &DeviceMemory, peer: &Gpu) -> Result<()> {
+        Ok(peer.context()?.enable_peer(memory.gpu.context()?)?)
+    }
+
+    fn check_usable(&self) -> Result<()> {
         check_exporter(&self.0.name.hold)
     }
 }
@@ -189,5 +200,5 @@ pub(super) fn import(
         let reason = format!("{size} bytes at offset {offset} of an allocation of {room}");
         return Err(Error::malformed("CUDA handle", reason));
     }
-    Ok(DeviceMemory::new(gpu, base + offset, size, Source::Opened(opened)))
+    Ok(DeviceMemory::new(gpu, base + offset, size, opened))
 }

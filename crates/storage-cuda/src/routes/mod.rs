@@ -3,18 +3,18 @@
 pub(crate) mod host_mapped;
 mod in_process;
 pub(crate) mod ipc;
-pub(crate) mod vmm;
+pub(crate) mod trial;
+mod vmm;
 
 use std::env;
 
 use once_cell::race::OnceBox;
-use once_cell::sync::OnceCell;
 use storage_core::backend::{Event, Exported, Memory, Route};
 use storage_core::{Device, Error, Result};
 
-use crate::driver::is_out_of_memory;
 use crate::events;
 use crate::{Gpu, HOST_MAPPED_ROUTE, IN_PROCESS_ROUTE, IPC_ROUTE, ROUTE_VARIABLE, VMM_ROUTE};
+use trial::{Outlook, ROUTE_COUNT, is_shortage};
 
 /// The connection's last resort, which forcing leaves as the only way.
 const STAGED_ROUTE: &str = "staged-copy";
@@ -26,18 +26,6 @@ pub(crate) enum Kind {
     HostMapped,
     InProcess,
 }
-
-/// What a route's trial in this process says of its chances with a peer.
-#[derive(Clone, Copy)]
-pub(crate) enum Outlook {
-    Good,
-    /// It exports, but will probably not open. Only a peer can tell for sure.
-    Doubtful,
-}
-
-/// One GPU's trials, by route.
-#[derive(Default)]
-pub(crate) struct Trials([OnceCell<Result<Outlook, String>>; Kind::ALL.len()]);
 
 fn forced() -> Option<&'static str> {
     static SETTING: OnceBox<String> = OnceBox::new();
@@ -53,19 +41,6 @@ pub(crate) fn check_setting() -> Result<()> {
             Err(Error::invalid(ROUTE_VARIABLE, reason))
         }
         None => Ok(()),
-    }
-}
-
-/// Running short says nothing about a route.
-fn is_shortage(error: &Error) -> bool {
-    is_out_of_memory(error) || matches!(error, Error::DescriptorLimit { .. })
-}
-
-fn reason_of(error: Error) -> String {
-    match error {
-        Error::Unavailable { reason, .. } | Error::NotLendable { reason } => reason,
-        Error::Backend { call, reason, .. } => format!("{call} failed: {reason}"),
-        other => other.to_string(),
     }
 }
 
@@ -95,7 +70,7 @@ pub(crate) fn allocate(
 
 impl Kind {
     /// Best first.
-    pub const ALL: [Self; 4] = [Self::Vmm, Self::Ipc, Self::HostMapped, Self::InProcess];
+    pub const ALL: [Self; ROUTE_COUNT] = [Self::Vmm, Self::Ipc, Self::HostMapped, Self::InProcess];
 
     fn allocate(self, gpu: &'static Gpu, len: usize) -> Result<Box<dyn Memory>> {
         Ok(match self {
@@ -117,11 +92,7 @@ impl Kind {
             Self::HostMapped => host_mapped::trial(gpu, forced().is_some()),
             Self::InProcess => Ok(Outlook::Good),
         };
-        let verdict = gpu.trials.0[self as usize].get_or_try_init(|| match trial() {
-            Err(error) if is_shortage(&error) => Err(error),
-            outcome => Ok(outcome.map_err(reason_of)),
-        })?;
-        verdict.clone().map_err(|reason| Error::unavailable(self.name(), reason))
+        gpu.trials.verdict(self as usize, self.name(), trial)
     }
 }
 

@@ -13,7 +13,7 @@ use storage_core::backend::{Exported, Memory};
 use storage_core::process::{LocalFd, delay_fork};
 use storage_core::{Error, Result};
 
-use super::{Outlook, is_shortage};
+use super::trial::{Outlook, is_shortage};
 use crate::driver::{Mapping, Physical};
 use crate::gpu::GRANULARITY;
 use crate::lifeline::duplicate;
@@ -21,26 +21,30 @@ use crate::memory::{DeviceMemory, Source};
 use crate::reaper::Deferred;
 use crate::{Gpu, VMM_ROUTE};
 
-pub(crate) struct Mapped {
+struct Mapped {
     mapping: Deferred<Mapping>,
     /// Every later export is a copy of it, since an imported handle may not export.
     fd: Option<LocalFd>,
 }
 
-impl Mapped {
-    pub fn allow(&self, gpu: &Gpu) -> Result<()> {
-        Ok(self.mapping.allow(gpu.hardware)?)
+impl Source for Mapped {
+    fn admit(&self, _: &DeviceMemory, peer: &Gpu) -> Result<()> {
+        Ok(self.mapping.allow(peer.hardware)?)
     }
 
-    pub fn close_descriptor(&mut self) {
+    fn outlives_exporter(&self) -> bool {
+        true
+    }
+
+    fn close_descriptors(&mut self) {
         self.fd = None;
     }
 }
 
 fn map(gpu: &'static Gpu, physical: Physical, len: usize, fd: LocalFd) -> Result<DeviceMemory> {
     let mapped = Mapped { mapping: Deferred::new(physical.map(len)?), fd: Some(fd) };
-    mapped.allow(gpu)?;
-    Ok(DeviceMemory::new(gpu, mapped.mapping.address(), len, Source::Vmm(mapped)))
+    mapped.mapping.allow(gpu.hardware)?;
+    Ok(DeviceMemory::new(gpu, mapped.mapping.address(), len, mapped))
 }
 
 pub(super) fn allocate(gpu: &'static Gpu, len: usize) -> Result<DeviceMemory> {
@@ -66,7 +70,7 @@ fn descriptor(physical: &Physical) -> Result<LocalFd> {
 }
 
 pub(super) fn export(memory: &dyn Memory) -> Result<Exported> {
-    let Some(Source::Vmm(mapped)) = DeviceMemory::of(memory).map(|memory| &memory.source) else {
+    let Some(mapped) = DeviceMemory::of(memory).and_then(DeviceMemory::source::<Mapped>) else {
         return Err(Error::not_lendable("the memory was not allocated for this route"));
     };
     let shed = "its descriptor was closed on arrival, to spare descriptors; raise `ulimit -n`";

@@ -1,4 +1,4 @@
-//! Finds libcufile. NVIDIA's wheels put it where the dynamic loader does not look.
+//! Finds libcufile and its functions. NVIDIA's wheels put it where the loader does not look.
 
 use std::ffi::{CStr, OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;
@@ -25,6 +25,15 @@ pub fn load() -> Result<Library, String> {
         outcome = outcome.or_else(|_| open(&path));
     }
     outcome
+}
+
+/// # Safety
+///
+/// `F` must be the function's type.
+pub unsafe fn function<F: Copy>(library: &'static Library, name: &str) -> Result<F, String> {
+    // SAFETY: the caller's promise; the library is never unloaded.
+    let found = unsafe { library.get::<F>(name) };
+    found.map(|function| *function).map_err(|_| format!("the library has no {name}"))
 }
 
 fn open(path: &Path) -> Result<Library, String> {

@@ -1,6 +1,7 @@
 //! Every call into NVIDIA's libcufile. Its codes stay integers, since newer releases add more.
 #![allow(unsafe_code, reason = "calls a C library")]
 
+mod direction;
 mod fault;
 mod locate;
 mod start;
@@ -10,17 +11,11 @@ use std::ffi::c_void;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::{io, ptr};
 
+pub use direction::Direction;
 pub use fault::Fault;
 use fault::Status;
 use statistics::Statistics;
 use storage_core::process::Generation;
-
-/// Which way bytes go.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    Load,
-    Save,
-}
 
 #[repr(C)]
 struct Description {

@@ -11,6 +11,7 @@ use std::{env, process, ptr, thread};
 use libloading::Library;
 use storage_core::process::Generation;
 
+use super::locate::function;
 use super::{CuFile, Statistics, Status, locate};
 
 const TIMEOUT_VARIABLE: &str = "TENSORLEND_CUFILE_TIMEOUT";
@@ -49,15 +50,6 @@ fn start_in_time() -> Result<CuFile, String> {
             "its driver did not start within {timeout:?}; {TIMEOUT_VARIABLE} sets the limit"
         ))
     })
-}
-
-/// # Safety
-///
-/// `F` must be the function's type.
-pub unsafe fn function<F: Copy>(library: &'static Library, name: &str) -> Result<F, String> {
-    // SAFETY: the caller's promise; the library is never unloaded.
-    let found = unsafe { library.get::<F>(name) };
-    found.map(|function| *function).map_err(|_| format!("the library has no {name}"))
 }
 
 fn start() -> Result<CuFile, String> {

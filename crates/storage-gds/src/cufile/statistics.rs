@@ -2,7 +2,7 @@
 
 use libloading::Library;
 
-use super::start::function;
+use super::locate::function;
 use super::{Direction, Status};
 
 // Sizes and places are in 64-bit words.

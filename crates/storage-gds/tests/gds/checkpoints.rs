@@ -35,7 +35,7 @@ fn a_checkpoint_goes_to_and_from_a_gpu() {
             assert!(contents(on_gpu.tensors[*name].storage()) == *bytes, "{name} was loaded wrong");
         }
         for transfers in [saved.transfers, on_gpu.transfers] {
-            let ways: Vec<_> = transfers.iter().map(|it| (it.path, it.bytes)).collect();
+            let ways: Vec<_> = transfers.iter().map(|it| (it.path, it.nbytes)).collect();
             assert_eq!(ways, [(path, 17 * MIB + 4099 + 77)]);
         }
         assert_eq!(calls("cuFileRead") > 0, path == IoPath::Direct);
@@ -50,5 +50,5 @@ fn a_strict_checkpoint_needs_cufile() {
     assert!(engine::engines().next().unwrap().viable(device).is_err());
     Saver::new().save([("one", tensor)], FILE).unwrap();
     let loaded = Loader::new().device(device).strict(true).load(FILE);
-    assert_fails!(loaded, Error::Fallback { .. }, "(5033)");
+    assert_fails!(loaded, Error::FallbackRefused { .. }, "(5033)");
 }

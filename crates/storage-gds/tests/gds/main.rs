@@ -56,7 +56,7 @@ fn round_trip(len: usize) -> Transfer {
     assert!(fs::read("data").unwrap() == [&[7; 13], &bytes[..]].concat(), "the file is wrong");
     let loaded = file.load(&mut target, 13).unwrap();
     assert!(contents(&target.freeze()) == bytes, "the storage is wrong");
-    assert_eq!((saved.path, saved.bytes, loaded.bytes), (loaded.path, len, len));
+    assert_eq!((saved.path, saved.nbytes, loaded.nbytes), (loaded.path, len, len));
     loaded
 }
 

@@ -92,7 +92,7 @@ fn a_refused_file_goes_by_the_fallback() {
 fn a_file_in_memory_loads_with_an_old_cufile() {
     set_env("CUDA_SIM_CUFILE", "no-stats");
     let memory = File::from(memfd_create("data", MemfdFlags::CLOEXEC).unwrap());
-    let (file, target) = (Options::new().adopt(memory, "memory").unwrap(), holding(&[0; 99]));
+    let (file, target) = (Options::new().open_file(memory, "memory").unwrap(), holding(&[0; 99]));
     file.save(&holding(&[5; 99]), 1).unwrap();
     let transfer = file.load_shared(&target, 1).unwrap();
     assert_eq!(contents(&target), [5; 99]);
@@ -170,7 +170,7 @@ fn a_read_past_the_end_is_an_error() {
             assert_fails!(loaded, Error::EndOfFile { len: 60, size: 100, .. }, "data");
         }
         assert_eq!(contents(&storage), [1; 60]);
-        assert_eq!(file.load_shared(&storage, 40).unwrap().bytes, 60);
+        assert_eq!(file.load_shared(&storage, 40).unwrap().nbytes, 60);
     });
 }
 
@@ -241,7 +241,8 @@ fn mistakes_are_named() {
         assert_fails!(GdsFile::open(path), Error::Io { .. }, "not a regular file");
     }
     fs::write("data", [3; 8]).unwrap();
-    let adopt = |how: &mut fs::OpenOptions| Options::new().adopt(how.open("data").unwrap(), "data");
+    let adopt =
+        |how: &mut fs::OpenOptions| Options::new().open_file(how.open("data").unwrap(), "data");
     assert_fails!(adopt(File::options().append(true)), Error::Io { .. }, "O_APPEND");
 
     let (reader, storage) = (GdsFile::open("data").unwrap(), holding(&[1; 8]));
@@ -251,7 +252,7 @@ fn mistakes_are_named() {
     assert_fails!(reader.load_shared(&on_gpu(8).freeze(), 0), Error::Storage(_), "frozen");
     assert_fails!(writer.save_range(&storage, 4..9, 0), Error::Storage(_), "do not fit");
     assert_fails!(writer.save(&storage, u64::MAX), Error::Io { .. }, "offset");
-    assert_eq!(reader.load(&mut on_gpu(0), 8).unwrap().bytes, 0);
+    assert_eq!(reader.load(&mut on_gpu(0), 8).unwrap().nbytes, 0);
     writer.save(&test_support::filled(&Pool::host(), 3, 0), 1).unwrap();
     assert_eq!(fs::read("data").unwrap()[1..4], pattern(3, 0));
 }

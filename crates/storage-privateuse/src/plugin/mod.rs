@@ -43,6 +43,13 @@ pub fn loaded_plugins() -> Vec<Plugin> {
 /// Registers the back end in a shared library, without starting its driver. A path with no `/` is
 /// looked for as `dlopen` does. Loading a library again changes nothing.
 ///
+/// ```no_run
+/// // SAFETY: the library is the vendor's, built against the header.
+/// let plugin = unsafe { storage_privateuse::load_plugin("./libexample_npu.so") }?;
+/// let pool = storage_core::Pool::builder(plugin.name.parse()?).build()?;
+/// # Ok::<(), storage_core::Error>(())
+/// ```
+///
 /// # Safety
 ///
 /// This runs the library's code, which must keep the contract of `tensorlend_plugin.h`.

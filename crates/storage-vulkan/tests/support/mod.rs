@@ -8,7 +8,7 @@ use storage_core::{Device, Storage, Stream};
 use storage_vulkan::VulkanStorage;
 
 /// Makes a device with timeline semaphores, as an application would, and has tensorlend adopt it.
-pub fn adopt_own_device(can_share: bool) -> Outcome<Device> {
+pub fn use_own_device(can_share: bool) -> Outcome<Device> {
     let application = vk::ApplicationInfo::default().api_version(vk::API_VERSION_1_2);
     let instance = vk::InstanceCreateInfo::default().application_info(&application);
     let queues = [vk::DeviceQueueCreateInfo::default().queue_priorities(&[1.0])];
@@ -27,8 +27,8 @@ pub fn adopt_own_device(can_share: bool) -> Outcome<Device> {
         all.sort_by_key(|&it| kind(it) == vk::PhysicalDeviceType::CPU);
         let physical = *all.first().ok_or("no Vulkan device")?;
         let device = instance.create_device(physical, &device, None)?;
-        let queue = (0, device.get_device_queue(0, 0));
-        Ok(storage_vulkan::adopt_device(&instance, physical, &device, queue)?)
+        let queue = device.get_device_queue(0, 0);
+        Ok(storage_vulkan::use_device(&instance, physical, &device, 0, queue)?)
     }
 }
 
@@ -63,7 +63,7 @@ fn submit(
     }
 }
 
-/// Needs [`adopt_own_device`].
+/// Needs [`use_own_device`].
 pub struct Queue;
 
 impl Streams for Queue {

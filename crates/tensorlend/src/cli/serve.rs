@@ -91,7 +91,7 @@ fn notes(checkpoint: &Checkpoint, device: Device) -> Result<String> {
     let mut notes = String::new();
     for transfer in checkpoint.transfers.iter().filter(|_| !device.is_host()) {
         let reason = transfer.reason.as_ref().map_or(String::new(), |why| format!(" ({why})"));
-        notes += &format!("read {} by the {} path{reason}\n", size(transfer.bytes), transfer.path);
+        notes += &format!("read {} by the {} path{reason}\n", size(transfer.nbytes), transfer.path);
     }
     let best = device.routes()?.into_iter().find(|route| route.viable(device).is_ok());
     match best.as_ref().map(|route| (route.name(), route.caveat())) {

@@ -6,7 +6,7 @@ use serde::Serialize;
 use storage_channel::STAGED_ROUTE;
 use storage_core::backend::{self, DeviceStatus};
 
-use super::row;
+use super::row::row;
 use crate::cli::units::size;
 
 #[derive(Serialize)]

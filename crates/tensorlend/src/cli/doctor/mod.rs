@@ -2,6 +2,7 @@
 
 mod backends;
 mod engines;
+mod row;
 mod system;
 
 use std::fmt;
@@ -16,6 +17,7 @@ use storage_core::transport::WIRE_VERSION;
 
 use backends::Backend;
 use engines::Engine;
+use row::row;
 use system::Fact;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -105,8 +107,4 @@ impl fmt::Display for Report {
         writeln!(f, "\nSocket")?;
         row(f, "ok", path, "a live listener of this wire version")
     }
-}
-
-fn row(f: &mut fmt::Formatter<'_>, mark: &str, name: &str, text: &str) -> fmt::Result {
-    writeln!(f, "  {mark:<4}  {name:<17} {text}")
 }

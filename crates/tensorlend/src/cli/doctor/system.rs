@@ -8,7 +8,7 @@ use serde::Serialize;
 use storage_core::Pool;
 use storage_core::host::{huge_pages, memfd};
 
-use super::row;
+use super::row::row;
 use crate::cli::units::size;
 
 const USUAL_DESCRIPTOR_LIMIT: u64 = 1024;
