@@ -1,4 +1,4 @@
-//! A short seeded round, and proof that the checks can fail.
+//! Short seeded rounds on each kind of device, and proof that each check can fail.
 
 use std::process::Command;
 
@@ -9,28 +9,112 @@ fn chaos(arguments: &str) -> (bool, String) {
     (output.status.success(), text)
 }
 
-fn assert_caught(fault: &str, words: &str) {
-    let (passed, text) = chaos(&format!("--kills 40 --plant {fault}"));
-    assert!(!passed && text.contains(words), "{text}");
+/// The number in the line of the summary that goes on with `words`.
+fn count(text: &str, words: &str) -> u64 {
+    let mut lines = text.lines().filter_map(|line| line.trim().split_once(' '));
+    let line = lines.find(|(_, rest)| rest.starts_with(words));
+    line.unwrap_or_else(|| panic!("no {words:?} in:\n{text}")).0.parse().unwrap()
+}
+
+/// Returns the output of a run that passed, and did every kind of work.
+fn assert_passes(kills: u64, arguments: &str) -> String {
+    let (passed, text) = chaos(&format!("--kills {kills} {arguments}"));
+    assert!(passed, "{text}");
+    assert_eq!(count(&text, "kills, with"), kills, "{text}");
+    for words in ["stops", "forks", "messages over", "messages through", "forwards", "memory files"]
+    {
+        assert!(count(&text, words) > 0, "no {words} in:\n{text}");
+    }
+    assert!(count(&text, "of them as copies") < count(&text, "tensors received") / 4, "{text}");
+    text
+}
+
+fn assert_caught(fault: &str, words: &[&str]) {
+    // Little patience saves time, but on a busy machine it may run out at an earlier check.
+    let mut texts = String::new();
+    for patience in [" --lost-after 1 --hang-after 2", ""] {
+        let (passed, text) = chaos(&format!("--kills 15 --plant {fault}{patience}"));
+        assert!(!passed, "{text}");
+        if words.iter().all(|words| text.contains(words)) {
+            return;
+        }
+        texts += &text;
+    }
+    panic!("no {words:?} in:\n{texts}");
 }
 
 #[test]
-fn random_kills_leave_no_wrong_byte_lost_message_leak_or_hang() {
-    let (passed, text) = chaos("--kills 150 --seed 7");
-    assert!(passed && text.contains("150 kills"), "{text}");
+fn kills_on_the_host() {
+    let text = assert_passes(150, "--seed 7");
+    assert!(count(&text, "of them read after their sender was killed") > 0, "{text}");
+}
+
+#[test]
+fn kills_on_vulkan() {
+    assert_passes(30, "--device vulkan:0");
+}
+
+#[test]
+fn kills_on_the_stand_in_for_an_orin() {
+    let text = assert_passes(30, "--device cuda:0 --stand-in orin");
+    assert!(text.lines().last().unwrap().contains("stand-in (orin), not a real GPU"), "{text}");
+}
+
+#[test]
+fn kills_on_the_stand_in_for_a_xavier() {
+    assert_passes(30, "--stand-in xavier");
+}
+
+#[test]
+fn cuda_without_a_driver_points_to_the_stand_in() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_tensorlend-chaos"));
+    command.args(["--device", "cuda:0"]).env("TENSORLEND_CUDA_LIBRARY", "absent.so");
+    let output = command.output().unwrap();
+    let error = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && error.contains("add `--stand-in`"), "{error}");
 }
 
 #[test]
 fn reuse_under_a_holder_is_caught() {
-    assert_caught("early-reuse", "wrong bytes");
+    assert_caught("reuse-early", &["wrong bytes"]);
 }
 
 #[test]
 fn a_hold_that_is_never_released_is_caught() {
-    assert_caught("leak", "a leak");
+    assert_caught("never-release", &["a leak: nobody holds anything"]);
 }
 
 #[test]
-fn a_lost_message_is_caught() {
-    assert_caught("lost-message", "a lost message");
+fn a_lost_last_message_is_caught() {
+    assert_caught("lose-last", &["a lost message"]);
+}
+
+#[test]
+fn a_connection_that_loses_everything_is_caught() {
+    assert_caught("lose-all", &["a lost message"]);
+}
+
+#[test]
+fn a_message_lost_in_the_queue_is_caught() {
+    assert_caught("lose-queued", &["a lost message", "never left the queue"]);
+}
+
+#[test]
+fn a_stream_that_never_ends_is_caught() {
+    assert_caught("miss-end", &["a hang", "does not see the end"]);
+}
+
+#[test]
+fn a_leaked_descriptor_is_caught() {
+    assert_caught("leak-descriptor", &["a leak", "descriptors, up from"]);
+}
+
+#[test]
+fn leaked_heap_is_caught() {
+    assert_caught("leak-heap", &["a leak", "bytes of heap"]);
+}
+
+#[test]
+fn memory_that_outlives_its_holders_is_caught() {
+    assert_caught("leak-memory", &["a leak: the kernel keeps"]);
 }

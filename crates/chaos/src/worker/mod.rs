@@ -1,88 +1,105 @@
-//! One worker: it acts at random until it is killed, and settles when it is told to.
+//! One worker: it takes the random steps that it is allowed, and settles when it is told to.
 
+mod footprint;
+mod forking;
+mod fuse;
 mod receiving;
+mod sending;
 mod settling;
 
 use std::collections::BTreeMap;
 use std::io::{stdin, stdout};
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+use std::{fs, panic, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow};
 use fastrand::Rng;
-use rustix::process::{Signal, WaitOptions, set_parent_process_death_signal, wait};
-use tensorlend::channel::{Error, QueueReceiver, QueueSender};
-use tensorlend::storage::process::lock;
-use tensorlend::{Connection, Device, Listener, Message, Options, Pool};
+use rustix::process::{Signal, set_parent_process_death_signal};
+use tensorlend::channel::Error;
+use tensorlend::{Device, Listener, Options, Pool, QueueReceiver, QueueSender};
 
-use crate::board::{Board, Counter, STREAMS};
-use crate::cargo::{Item, Label, pack};
-use crate::{Fault, SEATS, Settings};
+use crate::board::{Activity, Board, Seat, Stage};
+use crate::cargo::Item;
+use crate::{SEATS, Settings, target};
+use fuse::Fuse;
+use sending::Outgoing;
 
-const MOST_HELD: usize = 48;
-const BRIEFLY: Duration = Duration::from_micros(200);
+const MOST_HELD: usize = 24;
 
 /// What a worker's threads share.
 struct Shared {
     number: u64,
+    settings: Settings,
     board: Board,
     held: Mutex<Vec<Item>>,
-    /// Orders the readers' updates of the board.
-    counting: Mutex<()>,
-    plant: Option<Fault>,
+    /// Accepted connections that have not ended.
+    readers: AtomicUsize,
+}
+
+impl Shared {
+    fn seat(&self) -> &Seat {
+        &self.board.seats[self.settings.seat]
+    }
+
+    fn held(&self) -> MutexGuard<'_, Vec<Item>> {
+        self.held.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Runs `work`, and says so on the board in case this process dies in it.
+    fn during<T>(&self, activity: Activity, work: impl FnOnce() -> T) -> T {
+        self.seat().activity.set(activity as u64);
+        let outcome = work();
+        self.seat().activity.set(Activity::Other as u64);
+        outcome
+    }
+
+    fn report(&self, outcome: Result<()>) {
+        if let Err(error) = outcome {
+            self.board.report(self.number, &error);
+        }
+    }
 }
 
 struct Worker {
     shared: Arc<Shared>,
     rng: Rng,
-    device: Device,
+    fuse: Option<Fuse>,
+    /// Lasts as long as the worker, so that a loan that never comes back shows in its figures.
     pool: Pool,
-    listener: Listener,
-    /// By seat, with the label of the next message.
-    outgoing: BTreeMap<u64, (Connection, Label)>,
-    streams: u64,
-    readers: Vec<JoinHandle<()>>,
-    queue: (QueueSender, QueueReceiver),
-    /// By producer.
-    last_dequeued: BTreeMap<u64, u64>,
+    /// Is dropped and replaced now and then, with its loans out.
+    passing_pool: Pool,
+    /// For large payloads, and for host tensors among a device's.
+    host_pool: Pool,
+    /// By seat.
+    outgoing: BTreeMap<usize, Outgoing>,
+    producer: QueueSender,
+    consumer: QueueReceiver,
+    /// The row of the last message from each producer.
+    last_dequeued: BTreeMap<u64, usize>,
 }
 
-pub fn run(settings: &Settings, number: u64, directory: &Path) -> Result<()> {
+pub fn run(settings: &Settings, number: u32, directory: &Path) -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
-    let (board, plant) = (Board::open(directory)?, settings.plant);
-    let (held, counting) = Default::default();
-    let shared = Arc::new(Shared { number, board, held, counting, plant });
-    work(settings, shared.clone()).inspect_err(|error| shared.board.report(number, error))
-}
-
-fn work(settings: &Settings, shared: Arc<Shared>) -> Result<()> {
-    tensorlend::register_backends()?;
-    let (device, options) = (settings.device.parse()?, Options::new());
-    let mut worker = Worker {
-        rng: Rng::with_seed(settings.seed << 32 ^ shared.number),
-        device,
-        pool: new_pool(device)?,
-        listener: listen(&shared.board.socket(settings.seat))?,
-        outgoing: BTreeMap::new(),
-        streams: 0,
-        readers: Vec::new(),
-        queue: (
-            open_producer()?,
-            options.open_queue_receiver(stdin().as_fd().try_clone_to_owned()?)?,
-        ),
-        last_dequeued: BTreeMap::new(),
-        shared,
-    };
-    let baseline = worker.warm_up()?;
-    loop {
-        match worker.shared.board.get(0, Counter::Phase)? {
-            phase if phase % 2 == 1 => worker.settle(phase, baseline)?,
-            _ => worker.step()?,
-        }
+    let shared = Arc::new(Shared {
+        number: number.into(),
+        settings: settings.clone(),
+        board: Board::open(directory)?,
+        held: Mutex::default(),
+        readers: AtomicUsize::new(0),
+    });
+    // The library's threads survive a panic, which must not go unnoticed here.
+    let witness = shared.clone();
+    panic::set_hook(Box::new(move |panic| witness.report(Err(anyhow!("{panic}")))));
+    // Reported while the worker still has its connections, so that the cause comes first.
+    match Worker::new(shared.clone()) {
+        Ok(mut worker) => shared.report(worker.work()),
+        Err(error) => shared.report(Err(error)),
     }
+    Ok(())
 }
 
 fn open_producer() -> Result<QueueSender> {
@@ -90,12 +107,13 @@ fn open_producer() -> Result<QueueSender> {
 }
 
 fn new_pool(device: Device) -> Result<Pool> {
-    Ok(Pool::builder(device).idle_timeout(Some(Duration::from_millis(20))).build()?)
+    Ok(Pool::builder(device).idle_timeout(Some(Duration::from_millis(50))).build()?)
 }
 
-/// A child that the last worker forked just before it died has the socket until it first runs.
+/// Takes over the socket of the seat's last worker. A child that was forked just before that one
+/// died has the socket until it first runs.
 fn listen(path: &Path) -> Result<Listener> {
-    for _ in 0..10_000 {
+    for _ in 0..30_000 {
         match tensorlend::listen(path) {
             Err(Error::CannotListen { .. }) => thread::sleep(Duration::from_millis(1)),
             outcome => return Ok(outcome?),
@@ -105,116 +123,88 @@ fn listen(path: &Path) -> Result<Listener> {
 }
 
 impl Worker {
+    fn new(shared: Arc<Shared>) -> Result<Self> {
+        let device = target::device(&shared.settings)?;
+        Ok(Self {
+            rng: Rng::with_seed(shared.settings.seed.rotate_left(32) ^ shared.number),
+            fuse: None,
+            pool: new_pool(device)?,
+            passing_pool: new_pool(device)?,
+            host_pool: new_pool(Device::CPU)?,
+            outgoing: BTreeMap::new(),
+            producer: open_producer()?,
+            consumer: Options::new().open_queue_receiver(stdin().as_fd().try_clone_to_owned()?)?,
+            last_dequeued: BTreeMap::new(),
+            shared,
+        })
+    }
+
+    fn work(&mut self) -> Result<()> {
+        let shared = self.shared.clone();
+        let (board, seat) = (&shared.board, shared.seat());
+        let listener = listen(&board.seat_path(shared.settings.seat))?;
+        fs::hard_link(listener.path(), board.worker_path(shared.number))?;
+        let acceptor = shared.clone();
+        thread::spawn(move || acceptor.report(acceptor.accept_all(&listener)));
+        let baseline = self.warm_up()?;
+        shared.settings.plant.map_or(Ok(()), |fault| fault.plant_in_library())?;
+
+        let mut stage = board.stage.get();
+        seat.occupant.set(shared.number);
+        loop {
+            let may_step = || seat.steps.get() < seat.allowance.get();
+            board.rest_until(|| may_step() || board.stage.get() != stage);
+            if may_step() {
+                self.step()?;
+                continue;
+            }
+            stage = board.stage.get();
+            match Stage::of(stage) {
+                Stage::Work => {}
+                Stage::Release => self.release_everything()?,
+                Stage::Close => self.close_everything(&baseline)?,
+            }
+            seat.finished_stage.set(stage);
+        }
+    }
+
     fn step(&mut self) -> Result<()> {
-        self.accept()?;
+        let shared = self.shared.clone();
+        let seat = shared.seat();
+        if seat.steps.get() + 1 == seat.fuse_step.get() {
+            self.fuse = Some(Fuse::light(seat.fuse_signal.get() as i32, &mut self.rng)?);
+        }
         match self.rng.u8(..200) {
-            0..110 => self.send()?,
-            110..135 => self.enqueue()?,
-            135..180 => drop(self.dequeue()?),
-            180..190 => self.let_go(MOST_HELD / 2)?,
-            190..193 => drop(self.outgoing.remove(&self.rng.u64(..SEATS))),
-            193..196 => self.pool.trim(),
-            196..198 => self.pool = new_pool(self.device)?,
+            0..110 => self.send_some()?,
+            110..140 => self.enqueue()?,
+            140..180 => drop(self.dequeue()?),
+            180..188 => self.let_go(MOST_HELD / 2)?,
+            188..192 => {
+                let outgoing = self.outgoing.remove(&self.rng.usize(..SEATS));
+                outgoing.into_iter().for_each(|outgoing| outgoing.close(&shared));
+            }
+            192..195 => shared.during(Activity::Release, || self.pool.trim()),
+            195..198 => {
+                let new = new_pool(self.pool.device())?;
+                shared.during(Activity::Release, || self.passing_pool = new);
+            }
             _ => self.fork()?,
         }
         self.let_go(MOST_HELD)?;
-        self.shared.board.bump(self.shared.number, Counter::Steps)
-    }
-
-    /// New tensors, some of which it also keeps, and held ones to forward.
-    fn compose(&mut self, label: Label) -> Result<(Message, Vec<Item>)> {
-        let new = (0..self.rng.u8(..4)).map(|_| Item::new(&self.pool, &mut self.rng));
-        let new: Vec<_> = new.collect::<Result<_>>()?;
-        let (mut items, mut held) = (new.clone(), lock(&self.shared.held));
-        for _ in 0..self.rng.usize(..3).min(held.len()) {
-            let index = self.rng.usize(..held.len());
-            items.push(if self.rng.bool() { held.swap_remove(index) } else { held[index].clone() });
-        }
-        held.extend(new.first().filter(|_| self.rng.bool()).cloned());
-        let padding = if self.rng.u8(..50) == 0 { 200_000 } else { self.rng.usize(..100) };
-        Ok((pack(label, &items, padding), new))
-    }
-
-    fn send(&mut self) -> Result<()> {
-        let seat = self.rng.u64(..SEATS);
-        let Some((connection, mut label)) = self.connection_to(seat)? else { return Ok(()) };
-        let (message, new) = self.compose(label)?;
-        match connection.send_timeout(&message, BRIEFLY) {
-            Ok(_) => label.position += 1,
-            Err(Error::Full(_)) => {}
-            Err(Error::Closed) => return Ok(()),
-            Err(error) => return Err(error.into()),
-        }
-        self.shared.board.set(label.worker, Counter::Sent(label.stream), label.position)?;
-        self.outgoing.insert(seat, (connection, label));
-        if self.shared.plant == Some(Fault::EarlyReuse) {
-            // It fails on frozen storage, which leaves enough.
-            new.iter().for_each(|item| drop(item.tensor.storage().write(0, &[0; 8])));
-        }
+        seat.steps.add(1);
         Ok(())
-    }
-
-    fn connection_to(&mut self, seat: u64) -> Result<Option<(Connection, Label)>> {
-        if let Some(known) = self.outgoing.remove(&seat) {
-            return Ok(Some(known));
-        }
-        ensure!(self.streams < STREAMS, "the board has no room for more connections");
-        let options = Options::new().capacity(self.rng.usize(1..32));
-        let options = if self.rng.bool() { options.byte_capacity(8 << 20) } else { options };
-        let label = Label { worker: self.shared.number, stream: self.streams, position: 0 };
-        self.streams += 1;
-        match options.connect_timeout(self.shared.board.socket(seat), Duration::ZERO) {
-            Err(Error::NoListener { .. } | Error::Timeout) => Ok(None),
-            outcome => Ok(Some((outcome?, label))),
-        }
-    }
-
-    fn enqueue(&mut self) -> Result<()> {
-        let worker = self.shared.number;
-        let position = self.shared.board.get(worker, Counter::Queued)?;
-        let (message, _) = self.compose(Label { worker, stream: 0, position })?;
-        match self.queue.0.send_timeout(&message, BRIEFLY) {
-            Ok(_) => self.shared.board.bump(worker, Counter::Queued),
-            Err(Error::Full(_)) => Ok(()),
-            Err(error) => Err(error.into()),
-        }
     }
 
     /// Drops held tensors at random down to `keep`, checking each a last time.
     fn let_go(&mut self, keep: usize) -> Result<()> {
-        let mut held = lock(&self.shared.held);
+        let mut held = self.shared.held();
         let surplus: Vec<_> = (keep..held.len())
             .rev()
             .map(|last| held.swap_remove(self.rng.usize(..=last)))
             .collect();
         drop(held);
-        surplus.iter().try_for_each(Item::verify)
-    }
-
-    /// The child checks what it has inherited a little later, when its parent has moved on or died.
-    #[allow(unsafe_code, reason = "forks")]
-    fn fork(&mut self) -> Result<()> {
-        while let Ok(Some((_, status))) = wait(WaitOptions::NOHANG) {
-            ensure!(status.exit_status() == Some(0), "a forked child ended with {status:?}");
-        }
-        if !self.device.is_host() {
-            return Ok(());
-        }
-        let (inherited, pause) = (lock(&self.shared.held).clone(), self.rng.u64(..10_000));
-        // SAFETY: the child takes no lock of ours, allocates only through glibc, which supports
-        // that after a fork, and leaves by `_exit`.
-        match unsafe { libc::fork() } {
-            -1 => Err(std::io::Error::last_os_error().into()),
-            0 => {
-                thread::sleep(Duration::from_micros(pause));
-                if let Err(error) = inherited.iter().try_for_each(Item::verify) {
-                    self.shared.board.report(self.shared.number, &error.context("in a child"));
-                }
-                drop(inherited);
-                // SAFETY: it ends the process at once, and runs none of the parent's clean-up.
-                unsafe { libc::_exit(0) }
-            }
-            _ => self.shared.board.bump(self.shared.number, Counter::Forks),
-        }
+        surplus.iter().try_for_each(|item| item.verify(&self.shared.board.totals))?;
+        self.shared.during(Activity::Release, || drop(surplus));
+        Ok(())
     }
 }

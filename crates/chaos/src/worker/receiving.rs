@@ -1,79 +1,140 @@
-//! A worker's receiving, and its checks on delivery.
+//! A worker's receiving, and the checks on delivery that one receiver can make.
 
-use std::thread;
-use std::time::Duration;
+use std::fs::File;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::{hint, mem, thread};
 
-use anyhow::{Result, ensure};
-use tensorlend::Connection;
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
 use tensorlend::channel::Error;
-use tensorlend::storage::process::lock;
+use tensorlend::{Connection, Listener};
 
 use super::{Shared, Worker};
-use crate::Fault;
-use crate::board::Counter;
+use crate::board::{Activity, Stage, Stream};
 use crate::cargo::{Item, Label, unpack};
+use crate::plant::Fault;
 
 impl Worker {
-    /// Gives each new connection a thread that blocks with no timeout, so that a missed death hangs.
-    pub(super) fn accept(&mut self) -> Result<()> {
-        self.readers.retain(|reader| !reader.is_finished());
-        loop {
-            let connection = match self.listener.accept_timeout(Duration::ZERO) {
-                Err(Error::Timeout) => return Ok(()),
-                outcome => outcome?,
-            };
-            let shared = self.shared.clone();
-            self.readers.push(thread::spawn(move || {
-                if let Err(error) = shared.read_to_end(&connection) {
-                    shared.board.report(shared.number, &error);
-                }
-            }));
-        }
-    }
-
     /// False if the queue was empty.
     pub(super) fn dequeue(&mut self) -> Result<bool> {
-        let Shared { number, ref board, .. } = *self.shared;
-        board.set(number, Counter::InQueue, 1)?;
-        let message = self.queue.1.try_recv()?;
-        if message.is_some() {
-            board.bump(number, Counter::Dequeued)?;
-        }
-        board.set(number, Counter::InQueue, 0)?;
-        let Some((label, items)) = message.map(unpack).transpose()? else { return Ok(false) };
-        let last = self.last_dequeued.insert(label.worker, label.position);
-        ensure!(last < Some(label.position), "the queue gave {label:?} after {last:?}");
+        let Shared { ref board, ref settings, .. } = *self.shared;
+        // A kill in here excuses the loss of one message, so the ticket is marked before the check.
+        let message = self.shared.during(Activity::Dequeue, || -> Result<_> {
+            let Some(message) = self.consumer.try_recv().context("dequeuing")? else {
+                return Ok(None);
+            };
+            let row = Label::of(&message)?.row;
+            let ticket = board.tickets.rows().get(row).context("wrong bytes in a label")?;
+            if settings.plant != Some(Fault::LoseQueued) || row % 4 != 0 {
+                ensure!(!ticket.has_arrived.set(true), "the queue gave message {row} twice");
+            }
+            Ok(Some(message))
+        })?;
+        let Some(message) = message else { return Ok(false) };
+        let (label, items) = unpack(message, &board.totals)?;
+        let last = self.last_dequeued.insert(label.worker, label.row);
+        ensure!(last < Some(label.row), "the queue gave {label:?} after row {last:?}");
+        board.totals.dequeued.add(1);
         self.shared.keep(items);
         Ok(true)
     }
 }
 
 impl Shared {
+    /// Gives each connection a thread that blocks with no timeout, so that a missed death hangs.
+    pub(super) fn accept_all(self: &Arc<Self>, listener: &Listener) -> Result<()> {
+        loop {
+            let (connection, this) = (listener.accept().context("accepting")?, self.clone());
+            self.readers.fetch_add(1, SeqCst);
+            thread::spawn(move || {
+                this.report(this.read_to_end(&connection));
+                drop(connection);
+                this.readers.fetch_sub(1, SeqCst);
+            });
+            match self.settings.plant {
+                Some(Fault::LeakDescriptor) => mem::forget(File::open("/dev/null")),
+                Some(Fault::LeakHeap) => mem::forget(hint::black_box(vec![1_u8; 64 << 10])),
+                _ => {}
+            }
+        }
+    }
+
     fn read_to_end(&self, connection: &Connection) -> Result<()> {
-        let mut next: Option<Label> = None;
+        let Self { board, settings, .. } = self;
+        let mut last: Option<(Label, &Stream)> = None;
         loop {
             let (label, items) = match connection.recv() {
                 Err(Error::Closed) => break,
-                message => unpack(message?)?,
+                message => unpack(message.context("receiving")?, &board.totals)?,
             };
-            let expected = next.unwrap_or(Label { position: 0, ..label });
+            let is_own = label.worker == self.number;
+            if settings.plant == Some(Fault::LoseAll) && !is_own && label.row % 4 == 0 {
+                continue;
+            }
+            let stream = board.streams.rows().get(label.row).context("wrong bytes in a label")?;
+            let expected = match last {
+                Some((last, _)) => Label { position: last.position + 1, ..last },
+                None => Label { worker: stream.sender.get(), position: 0, ..label },
+            };
             ensure!(label == expected, "a lost message: got {label:?}, not {expected:?}");
-            next = Some(Label { position: label.position + 1, ..label });
+            ensure!(stream.receiver.get() == self.number, "{label:?} came to the wrong worker");
+            last = Some((label, stream));
             self.keep(items);
-            let _turn = lock(&self.counting);
-            self.board.bump(self.number, Counter::Received)?;
+            stream.received.add(1);
+            board.totals.received.add(1);
+            board.totals.posthumous.add((!board.is_seated(label.worker)).into());
+
+            let mut rng = Rng::with_seed(settings.seed ^ (label.row as u64) << 20 ^ label.position);
+            if !is_own && rng.u8(..200) == 0 {
+                stream.is_abandoned.set(true);
+                return Ok(());
+            }
+            if stream.is_read_late.get() {
+                board.rest_until(|| self.is_sender_gone(stream) || self.is_settling());
+            }
         }
-        let Some(Label { worker, stream, position }) = next else { return Ok(()) };
-        let received = position - u64::from(self.plant == Some(Fault::LostMessage));
-        let sent = self.board.get(worker, Counter::Sent(stream))?;
-        ensure!(received >= sent, "a lost message: worker {worker} sent {sent}, {received} came");
+        let Some((label, stream)) = last else {
+            self.seat().empty_ends.add(1);
+            return Ok(());
+        };
+        while settings.plant == Some(Fault::MissEnd) && label.worker != self.number {
+            thread::park();
+        }
+        let received = label.position + u64::from(settings.plant != Some(Fault::LoseLast));
+        self.check_end(stream, received)
+    }
+
+    fn check_end(&self, stream: &Stream, received: u64) -> Result<()> {
+        // The end can be seen before the supervisor has noted the death. If the sender lives on
+        // with its end open, the end was false, and this waits until it is reported.
+        self.board.rest_until(|| self.is_sender_gone(stream) || self.is_settling());
+        let (sender, sent) = (stream.sender.get(), stream.sent.get());
+        ensure!(
+            self.is_sender_gone(stream),
+            "the stream of worker {sender} ended while it was open"
+        );
+        ensure!(received >= sent, "a lost message: worker {sender} sent {sent}, {received} came");
+        // Only a sender that is killed inside `send` has sent one more than it knows.
+        let most = sent + u64::from(!stream.is_closed_by_sender.get());
+        ensure!(received <= most, "worker {sender} sent {sent} messages, and {received} came");
+        stream.has_ended.set(true);
         Ok(())
     }
 
+    fn is_sender_gone(&self, stream: &Stream) -> bool {
+        stream.is_closed_by_sender.get() || !self.board.is_seated(stream.sender.get())
+    }
+
+    fn is_settling(&self) -> bool {
+        Stage::of(self.board.stage.get()) != Stage::Work
+    }
+
     fn keep(&self, items: Vec<Item>) {
-        if self.plant == Some(Fault::Leak) {
-            std::mem::forget(items.first().cloned());
+        // Asked under the lock, so that nothing is added after the worker has let go of all.
+        let mut held = self.held();
+        if !self.is_settling() {
+            held.extend(items);
         }
-        lock(&self.held).extend(items);
     }
 }

@@ -1,73 +1,100 @@
 //! Letting go of everything, and checking that the process is back where it began.
 
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use rustix::process::WaitOptions;
 use tensorlend::storage::{ProcessStats, process_stats};
-use tensorlend::{Message, Pool};
+use tensorlend::{Message, Options, Pool};
 
-use super::{Worker, open_producer};
-use crate::board::Counter;
-use crate::cargo::Item;
-
-/// Well over the time for which a queue keeps idle segments mapped.
-const LEAK: Duration = Duration::from_secs(15);
+use super::footprint::Footprint;
+use super::{Worker, forking, open_producer};
+use crate::cargo::{Item, pack};
 
 impl Worker {
-    /// Starts what starts once, such as threads and drivers. Returns the descriptors then open.
-    pub(super) fn warm_up(&mut self) -> Result<usize> {
+    /// Starts what starts once, such as threads and drivers. Returns the baseline.
+    pub(super) fn warm_up(&mut self) -> Result<Footprint> {
         let (here, there) = tensorlend::pair()?;
         here.send(&Message::from(Item::new(&self.pool, &mut self.rng)?.tensor))?;
-        there.recv()?;
+        there.recv()?.tensors[0].to_vec::<u8>()?;
         drop((here, there));
-        // Background threads let go of the connection a moment later.
-        self.wait_until_clean(usize::MAX)?;
-        open_descriptors()
+        self.insist(|| {
+            let footprint = self.trimmed_footprint()?;
+            footprint.check_unconnected()?;
+            Ok(footprint)
+        })
     }
 
-    pub(super) fn settle(&mut self, phase: u64, baseline: usize) -> Result<()> {
-        let shared = self.shared.clone();
-        self.outgoing.clear();
-        // A producer keeps its probes and its pool for copies.
-        self.queue.0 = open_producer()?;
-        shared.board.set(shared.number, Counter::Quiet, phase)?;
-        self.pause_while(|| Ok(shared.board.get(0, Counter::Quiet)? < phase))?;
-        self.accept()?;
+    /// Every loan must come back while the connections are open: closing them would free a hold
+    /// that was never released.
+    pub(super) fn release_everything(&mut self) -> Result<()> {
         while self.dequeue()? {}
-        for reader in self.readers.drain(..) {
-            ensure!(reader.join().is_ok(), "a reader panicked");
-        }
+        self.last_dequeued.clear();
         self.let_go(0)?;
-        self.wait_until_clean(baseline)?;
-        shared.board.set(shared.number, Counter::Settled, phase)?;
-        self.pause_while(|| Ok(shared.board.get(0, Counter::Phase)? == phase))
+        forking::reap_children(WaitOptions::empty())?;
+        self.insist(|| {
+            for pool in [&self.pool, &self.passing_pool, &self.host_pool] {
+                let stats = pool.stats();
+                let is_free = stats.live_storages == 0 && stats.lent_storages == 0;
+                ensure!(is_free, "a leak: nobody holds anything, and {pool:?} has {stats:?}");
+            }
+            Ok(())
+        })
     }
 
-    fn pause_while(&self, condition: impl Fn() -> Result<bool>) -> Result<()> {
-        while condition()? {
+    pub(super) fn close_everything(&mut self, baseline: &Footprint) -> Result<()> {
+        let shared = self.shared.clone();
+        std::mem::take(&mut self.outgoing).into_values().for_each(|it| it.close(&shared));
+        // A producer keeps its probes and its pool for copies.
+        self.producer = open_producer()?;
+        self.wait_for_readers()?;
+        let footprint = self.insist(|| {
+            let footprint = self.trimmed_footprint()?;
+            footprint.check_against(baseline)?;
+            Ok(footprint)
+        })?;
+        if shared.settings.seat == 0 {
+            shared.board.totals.heap_growth.set(footprint.heap_over(baseline) as u64);
+        }
+        Ok(())
+    }
+
+    /// Connections are accepted in order, so one more, from here, comes after all the others.
+    fn wait_for_readers(&self) -> Result<()> {
+        let shared = &self.shared;
+        let last = self.connect_with(&Options::new(), shared.settings.seat, false)?;
+        let last = last.context("its own listener is gone")?;
+        let stream = &shared.board.streams.rows()[last.label.row];
+        last.connection.send(&pack(last.label, &[], 0))?;
+        stream.sent.set(1);
+        last.close(shared);
+        while stream.received.get() == 0 || shared.readers.load(SeqCst) > 0 {
             thread::sleep(Duration::from_millis(1));
         }
         Ok(())
     }
 
-    fn wait_until_clean(&self, baseline: usize) -> Result<()> {
-        let since = Instant::now();
-        self.pause_while(|| {
-            self.pool.trim();
-            Pool::shared(self.device)?.trim();
-            let (segments, descriptors) = (process_stats(), open_descriptors()?);
-            let mappings = fs::read_to_string("/proc/self/maps")?.matches("memfd:tensorlend").count();
-            let is_clean = segments == ProcessStats::default() && mappings == 0 && descriptors <= baseline;
-            ensure!(
-                is_clean || since.elapsed() < LEAK,
-                "a leak: {segments:?}, {mappings} mappings, {descriptors} descriptors (from {baseline})"
-            );
-            Ok(!is_clean)
-        })
+    fn trimmed_footprint(&self) -> Result<Footprint> {
+        let uploads = Pool::shared(self.pool.device())?;
+        [&self.pool, &self.passing_pool, &self.host_pool, &uploads]
+            .into_iter()
+            .for_each(Pool::trim);
+        let segments = process_stats();
+        ensure!(segments == ProcessStats::default(), "a leak: {segments:?}");
+        Footprint::measure(self.shared.settings.stand_in.is_some())
     }
-}
 
-fn open_descriptors() -> Result<usize> {
-    Ok(fs::read_dir("/proc/self/fd")?.count())
+    /// Repeats `check` until it passes, since other threads and processes let go in their own time.
+    fn insist<T>(&self, check: impl Fn() -> Result<T>) -> Result<T> {
+        let (since, mut pause) = (Instant::now(), Duration::from_micros(200));
+        loop {
+            match check() {
+                Err(_) if since.elapsed() < self.shared.settings.lost_after => thread::sleep(pause),
+                outcome => return outcome,
+            }
+            pause = (2 * pause).min(Duration::from_millis(20));
+        }
+    }
 }

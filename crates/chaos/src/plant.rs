@@ -1,0 +1,49 @@
+//! Faults that a run must catch.
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Fault {
+    /// The library reuses storage that is still lent.
+    ReuseEarly,
+    /// The library never releases a borrower's hold.
+    NeverRelease,
+    /// A connection loses its last message.
+    LoseLast,
+    /// A connection loses every message.
+    LoseAll,
+    /// The queue loses messages.
+    LoseQueued,
+    /// A receiver never sees the end of its stream.
+    MissEnd,
+    /// Each connection leaves a descriptor open.
+    LeakDescriptor,
+    /// Each connection leaves heap memory allocated.
+    LeakHeap,
+    /// A killed worker's memory stays open in a process that is no worker.
+    LeakMemory,
+}
+
+impl Fault {
+    /// Breaks the library in this process, if the fault is one of its own.
+    #[cfg(feature = "fault-injection")]
+    pub fn plant_in_library(self) -> Result<()> {
+        use storage_core::faults;
+        match self {
+            Self::ReuseEarly => faults::plant(faults::Fault::ReuseEarly),
+            Self::NeverRelease => faults::plant(faults::Fault::NeverRelease),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    #[cfg(not(feature = "fault-injection"))]
+    pub fn plant_in_library(self) -> Result<()> {
+        anyhow::ensure!(
+            !matches!(self, Self::ReuseEarly | Self::NeverRelease),
+            "this fault is inside the library; build with `--features fault-injection`"
+        );
+        Ok(())
+    }
+}

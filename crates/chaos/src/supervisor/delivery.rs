@@ -1,0 +1,89 @@
+//! Guarantee 1, judged from what both ends wrote on the board during a round.
+//!
+//! Receivers check order and the end of each stream as they go. They cannot know of a connection
+//! that brings nothing, nor of what the queue gave to others.
+
+use anyhow::{Result, ensure};
+
+use crate::board::{Activity, Board, Seat, Stream};
+
+/// What the audit needs of a killed worker's seat.
+pub struct Death {
+    worker: u64,
+    empty_ends: u64,
+    was_dequeuing: bool,
+}
+
+impl Death {
+    pub fn of(seat: &Seat) -> Self {
+        Self {
+            worker: seat.occupant.get(),
+            empty_ends: seat.empty_ends.get(),
+            was_dequeuing: seat.activity.get() == Activity::Dequeue as u64,
+        }
+    }
+}
+
+/// The streams whose receiver lives and has not hung up.
+fn owed(board: &Board) -> impl Iterator<Item = &Stream> {
+    let is_owed = |it: &&Stream| board.is_seated(it.receiver.get()) && !it.is_abandoned.get();
+    board.streams.rows().iter().filter(is_owed)
+}
+
+fn name(stream: &Stream) -> String {
+    format!("from worker {} to worker {}", stream.sender.get(), stream.receiver.get())
+}
+
+/// Every send that returned has arrived. It must come true while the connections are still open.
+pub fn check_arrivals(board: &Board) -> Result<()> {
+    for stream in owed(board) {
+        let (sent, received) = (stream.sent.get(), stream.received.get());
+        ensure!(received >= sent, "a lost message: {received} of {sent} came {}", name(stream));
+    }
+    Ok(())
+}
+
+/// For when every connection is closed and every reader has finished.
+pub fn check_connections(board: &Board, dead: &[Death]) -> Result<()> {
+    check_arrivals(board)?;
+    for stream in owed(board) {
+        let has_end = stream.has_ended.get() || stream.received.get() == 0;
+        ensure!(has_end, "the stream {} never ended", name(stream));
+        ensure!(!stream.was_refused.get(), "a living peer counted as gone, {}", name(stream));
+    }
+    // A connection that ends with no message must be one on which no send had returned.
+    let living = board.seats.iter().map(|seat| (seat.occupant.get(), seat.empty_ends.take()));
+    for (worker, empty_ends) in living.chain(dead.iter().map(|it| (it.worker, it.empty_ends))) {
+        let is_silent = |it: &&Stream| {
+            it.receiver.get() == worker && it.sent.get() == 0 && it.received.get() == 0
+        };
+        let silent: Vec<_> = board.streams.rows().iter().filter(is_silent).collect();
+        ensure!(
+            empty_ends <= silent.len() as u64,
+            "a lost message: {empty_ends} connections brought nothing to worker {worker}, and \
+             only {} had nothing sent",
+            silent.len(),
+        );
+        let connected = silent.iter().filter(|it| it.is_connected.get()).count() as u64;
+        ensure!(
+            empty_ends >= connected || !board.is_seated(worker),
+            "worker {worker} saw {empty_ends} of its {connected} unused connections end",
+        );
+    }
+    Ok(())
+}
+
+/// For when the queue is empty. Returns how many messages died with their consumers.
+pub fn check_queue(board: &Board, dead: &[Death]) -> Result<usize> {
+    let tickets = board.tickets.rows();
+    let is_ghost = tickets.iter().any(|it| it.is_refused.get() && it.has_arrived.get());
+    ensure!(!is_ghost, "the queue delivered a message whose send had failed");
+    let missing = tickets.iter().filter(|it| it.is_sent.get() && !it.has_arrived.get()).count();
+    let excused = dead.iter().filter(|death| death.was_dequeuing).count();
+    ensure!(
+        missing <= excused,
+        "a lost message: {missing} never left the queue, and only {excused} consumers were killed \
+         inside a receive",
+    );
+    Ok(missing)
+}

@@ -1,0 +1,142 @@
+//! A worker's sending and forwarding. Each send goes on the board once it has returned.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use tensorlend::channel::Error;
+use tensorlend::{Connection, Message, Options};
+
+use super::{Shared, Worker};
+use crate::SEATS;
+use crate::board::Activity;
+use crate::cargo::{Item, Label, pack};
+
+const BRIEFLY: Duration = Duration::from_micros(200);
+
+pub(super) struct Outgoing {
+    pub connection: Connection,
+    /// The label of the next message.
+    pub label: Label,
+    /// Whether its receiver makes room whenever it runs, so that a send needs no timeout.
+    may_block: bool,
+}
+
+impl Outgoing {
+    pub fn close(self, shared: &Shared) {
+        shared.board.streams.rows()[self.label.row].is_closed_by_sender.set(true);
+        shared.during(Activity::Release, || drop(self.connection));
+    }
+}
+
+impl Worker {
+    /// New tensors, one of which it may also keep, and held ones. Returns how many are forwarded.
+    fn compose(&mut self, label: Label) -> Result<(Message, u64)> {
+        let mut items = Vec::new();
+        for _ in 0..self.rng.u8(..4) {
+            let pool = match self.rng.u8(..16) {
+                0 => &self.passing_pool,
+                1..3 if !self.pool.device().is_host() => &self.host_pool,
+                _ => &self.pool,
+            };
+            items.push(self.shared.during(Activity::Allocate, || Item::new(pool, &mut self.rng))?);
+        }
+        let (kept, mut held) = (items.first().cloned(), self.shared.held());
+        for _ in 0..self.rng.usize(..3).min(held.len()) {
+            let index = self.rng.usize(..held.len());
+            items.push(if self.rng.bool() { held.swap_remove(index) } else { held[index].clone() });
+        }
+        held.extend(kept.filter(|_| self.rng.u8(..4) == 0));
+        let forwarded = items.iter().filter(|item| item.tensor.storage().route().is_some()).count();
+        let padding = if self.rng.u8(..100) == 0 { 200_000 } else { self.rng.usize(..100) };
+        Ok((pack(label, &items, padding), forwarded as u64))
+    }
+
+    /// Sends a burst of messages to one seat.
+    pub(super) fn send_some(&mut self) -> Result<()> {
+        let (shared, seat) = (self.shared.clone(), self.rng.usize(..SEATS));
+        let known = self.outgoing.remove(&seat).map(Ok);
+        let Some(mut outgoing) = known.or_else(|| self.connect(seat).transpose()).transpose()?
+        else {
+            return Ok(());
+        };
+        let stream = &shared.board.streams.rows()[outgoing.label.row];
+        let may_block = outgoing.may_block && !shared.board.seats[seat].is_stalled.get();
+        let timeout = if may_block { Duration::MAX } else { BRIEFLY };
+        for _ in 0..self.rng.u8(..6) {
+            let (message, forwarded) = self.compose(outgoing.label)?;
+            let send = || outgoing.connection.send_timeout(&message, timeout);
+            match shared.during(Activity::Send, send) {
+                Ok(_) => outgoing.label.position += 1,
+                Err(Error::Full(_)) if !may_block => break,
+                Err(Error::Closed) => {
+                    stream.was_refused.set(true);
+                    outgoing.close(&shared);
+                    return Ok(());
+                }
+                Err(error) => return Err(anyhow::Error::from(error).context("sending")),
+            }
+            stream.sent.set(outgoing.label.position);
+            shared.board.totals.forwarded.add(forwarded);
+        }
+        self.outgoing.insert(seat, outgoing);
+        Ok(())
+    }
+
+    /// A connection of a random kind. `None` if nobody is in the seat.
+    fn connect(&mut self, seat: usize) -> Result<Option<Outgoing>> {
+        let (is_read_late, limits_bytes) = (self.rng.u8(..5) == 0, self.rng.u8(..5) == 0);
+        let mut options = Options::new().capacity(self.rng.usize(1..32));
+        if limits_bytes {
+            options = options.byte_capacity(4 << 20);
+        }
+        if self.rng.bool() {
+            options = options.pool(self.host_pool.clone());
+        }
+        let outgoing = self.connect_with(&options, seat, is_read_late)?;
+        Ok(outgoing.map(|it| Outgoing { may_block: !is_read_late && !limits_bytes, ..it }))
+    }
+
+    pub(super) fn connect_with(
+        &self,
+        options: &Options,
+        seat: usize,
+        is_read_late: bool,
+    ) -> Result<Option<Outgoing>> {
+        let Shared { number, ref board, .. } = *self.shared;
+        let receiver = board.seats[seat].occupant.get();
+        if receiver == 0 {
+            return Ok(None);
+        }
+        let (row, stream) = board.streams.add()?;
+        stream.sender.set(number);
+        stream.receiver.set(receiver);
+        stream.is_read_late.set(is_read_late);
+        let connect = || options.connect(board.worker_path(receiver));
+        let connection = match self.shared.during(Activity::Connect, connect) {
+            Err(Error::NoListener { .. }) => {
+                stream.was_refused.set(true);
+                return Ok(None);
+            }
+            outcome => outcome?,
+        };
+        stream.is_connected.set(true);
+        let label = Label { worker: number, row, position: 0 };
+        Ok(Some(Outgoing { connection, label, may_block: false }))
+    }
+
+    pub(super) fn enqueue(&mut self) -> Result<()> {
+        let shared = self.shared.clone();
+        let (row, ticket) = shared.board.tickets.add()?;
+        let (message, forwarded) =
+            self.compose(Label { worker: shared.number, row, position: 0 })?;
+        match shared.during(Activity::Enqueue, || self.producer.send_timeout(&message, BRIEFLY)) {
+            Ok(_) => {
+                ticket.is_sent.set(true);
+                shared.board.totals.forwarded.add(forwarded);
+            }
+            Err(Error::Full(_)) => drop(ticket.is_refused.set(true)),
+            Err(error) => return Err(anyhow::Error::from(error).context("sending to the queue")),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,16 @@
+//! A process kills itself at each step of the protocol in turn, and the survivors check
+//! guarantees 1 to 5.
+//!
+//! An owner lends to the victim, which forwards to a witness, adds storage of its own, forks and
+//! lets go. All three are real processes, and so is the victim's heir.
+
+mod hook;
+mod owner;
+mod scenarios;
+mod victim;
+mod way;
+mod witness;
+
+fn main() {
+    test_support::run(&[scenarios::TESTS]);
+}

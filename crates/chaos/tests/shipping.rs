@@ -1,0 +1,27 @@
+//! Crash points and planted faults stay out of everything but tests.
+
+use std::process::Command;
+
+/// The features that `storage-core` is built with for a selection of packages.
+fn features_of_core(selection: &str) -> String {
+    let mut command = Command::new(env!("CARGO"));
+    command.args(["tree", "--frozen", "--prefix", "none", "--format", "{p} {f}"]);
+    let output = command.args(selection.split(' ')).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let tree = String::from_utf8_lossy(&output.stdout);
+    let lines: Vec<_> = tree.lines().filter(|line| line.starts_with("storage-core ")).collect();
+    assert!(!lines.is_empty(), "{tree}");
+    lines.join("\n")
+}
+
+#[test]
+fn only_a_build_with_tests_has_fault_injection() {
+    for shipped in [
+        "--edges no-dev --workspace --exclude tensorlend-bench",
+        "--edges no-dev --all-features --package tensorlend --package tensorlend-python",
+    ] {
+        let features = features_of_core(shipped);
+        assert!(!features.contains("fault-injection"), "{shipped}: {features}");
+    }
+    assert!(features_of_core("--package tensorlend-chaos").contains("fault-injection"));
+}
