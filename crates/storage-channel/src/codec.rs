@@ -3,7 +3,7 @@
 //! How the storages themselves are named is the carrier's business.
 
 use smallvec::SmallVec;
-use storage_core::transport::{Reader, Writer};
+use storage_core::transport::{Compact, Reader, Writer};
 use storage_core::{DType, Result, Storage, Tensor};
 
 use crate::{Kind, Message};
@@ -15,13 +15,12 @@ const STRIDED: usize = 1;
 const COPIED: usize = 2;
 const RANK_SHIFT: u32 = 2;
 
-#[inline]
-pub(crate) fn write_start(message: &Message, bytes: &mut Vec<u8>) {
+#[inline(always)]
+pub(crate) fn write_start(message: &Message, bytes: &mut impl Writer) {
     bytes.put(message.kind.0.into());
     bytes.put_size(message.tensors.len());
 }
 
-#[inline]
 pub(crate) fn write_view(tensor: &Tensor, was_copied: bool, bytes: &mut Vec<u8>) {
     // A copy is always contiguous.
     let strided = if was_copied || has_default_layout(tensor) { 0 } else { STRIDED };
@@ -36,7 +35,6 @@ pub(crate) fn write_view(tensor: &Tensor, was_copied: bool, bytes: &mut Vec<u8>)
 }
 
 /// Whether `Tensor::new` gives the very same strides, those of dimensions of extent 1 too.
-#[inline]
 fn has_default_layout(tensor: &Tensor) -> bool {
     let mut dims = tensor.shape().iter().zip(tensor.strides()).rev();
     let next =
@@ -44,42 +42,75 @@ fn has_default_layout(tensor: &Tensor) -> bool {
     tensor.offset() == 0 && dims.try_fold(1, next).is_some()
 }
 
-/// Reads a head, taking each tensor's storage from `storage`. `message` starts empty.
-#[inline]
-pub(crate) fn read_head(
-    reader: &mut Reader<'_>,
-    message: &mut Message,
-    mut storage: impl FnMut(&mut Reader<'_>) -> Result<Storage>,
-) -> Result<()> {
+/// The same bytes as [`write_view`] gives: six numbers at most.
+#[inline(always)]
+pub(crate) fn write_compact(view: Compact, bytes: &mut impl Writer) {
+    bytes.put(view.dtype.code().into());
+    bytes.put_size(view.rank << RANK_SHIFT);
+    for at in 0..Compact::MAX_RANK {
+        if at < view.rank {
+            bytes.put_size(view.shape[at]);
+        }
+    }
+}
+
+/// `None` for any other view, and for a malformed one.
+#[inline(always)]
+pub(crate) fn read_compact(reader: &mut Reader<'_>) -> Option<Compact> {
+    let dtype = DType::from_code(reader.try_get()?)?;
+    let layout: usize = reader.try_get()?;
+    let (rank, mut shape) = (layout >> RANK_SHIFT, [1; Compact::MAX_RANK]);
+    if layout & (STRIDED | COPIED) != 0 || rank > Compact::MAX_RANK {
+        return None;
+    }
+    for (at, extent) in shape.iter_mut().enumerate() {
+        if at < rank {
+            *extent = reader.try_get()?;
+        }
+    }
+    Some(Compact { dtype, rank, shape })
+}
+
+/// Reads the kind into the empty `message`, and returns how many tensors follow.
+#[inline(always)]
+pub(crate) fn read_start(reader: &mut Reader<'_>, message: &mut Message) -> Result<usize> {
     message.kind = Kind(reader.get()?);
     let count = reader.get_count()?;
     if count > Message::MAX_TENSORS {
-        return Err(reader.malformed(format!("{count} tensors")));
+        return Err(reader.malformed(format!("over {} tensors", Message::MAX_TENSORS)));
     }
-    message.tensors.reserve_exact(count);
+    if count > message.tensors.capacity() {
+        // Cheaper than growing an empty vector.
+        message.tensors = Vec::with_capacity(count);
+    }
+    Ok(count)
+}
+
+/// Reads a view of `storage`, and adds the tensor to `message`.
+pub(crate) fn read_view(
+    reader: &mut Reader<'_>,
+    storage: Storage,
+    message: &mut Message,
+) -> Result<()> {
+    let code = reader.get()?;
+    let dtype = DType::from_code(code).ok_or_else(|| reader.malformed(format!("dtype {code}")))?;
+    let layout: usize = reader.get()?;
+    let (rank, is_strided) = (layout >> RANK_SHIFT, layout & STRIDED != 0);
+    if rank > Tensor::MAX_RANK {
+        return Err(reader.malformed(format!("{rank} dimensions")));
+    }
     let mut dims = SmallVec::<[usize; 8]>::new();
-    for position in 0..count {
-        let storage = storage(reader)?;
-        let code = reader.get()?;
-        let dtype =
-            DType::from_code(code).ok_or_else(|| reader.malformed(format!("dtype {code}")))?;
-        let layout: usize = reader.get()?;
-        let (rank, is_strided) = (layout >> RANK_SHIFT, layout & STRIDED != 0);
-        if rank > Tensor::MAX_RANK {
-            return Err(reader.malformed(format!("{rank} dimensions")));
-        }
-        dims.clear();
-        for _ in 0..if is_strided { 2 * rank } else { rank } {
-            dims.push(reader.get()?);
-        }
-        let tensor = match is_strided {
-            true => Tensor::strided(storage, dtype, &dims[..rank], &dims[rank..], reader.get()?),
-            false => Tensor::new(storage, dtype, &dims),
-        };
-        message.tensors.push(tensor.map_err(|cause| reader.malformed(cause))?);
-        if layout & COPIED != 0 {
-            message.copied.push(position);
-        }
+    for _ in 0..if is_strided { 2 * rank } else { rank } {
+        dims.push(reader.get()?);
     }
+    let tensor = match is_strided {
+        true => Tensor::strided(storage, dtype, &dims[..rank], &dims[rank..], reader.get()?),
+        false => Tensor::new(storage, dtype, &dims),
+    };
+    let tensor = tensor.map_err(|cause| reader.malformed(cause))?;
+    if layout & COPIED != 0 {
+        message.copied.push(message.tensors.len());
+    }
+    message.tensors.push(tensor);
     Ok(())
 }

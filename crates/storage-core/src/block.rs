@@ -3,16 +3,17 @@
 use std::mem;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
+use std::thread::LocalKey;
 use std::time::Duration;
 
 use smallvec::SmallVec;
-use triomphe::UniqueArc;
 
 use crate::backend::backend;
 use crate::faults::Fault;
 use crate::lease::Lease;
 use crate::pool::{Heap, Span};
 use crate::process::{Backoff, Generation, lock, schedule, schedule_blocking};
+use crate::recycled::{Recyclable, Recycled, Spares};
 use crate::segment::Backing;
 use crate::{Error, Result, Stream};
 
@@ -40,7 +41,7 @@ impl Home {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn release(&self) {
         match self {
             Self::Private(_) => {}
@@ -72,8 +73,7 @@ pub(crate) struct Access {
     pub is_refused: AtomicBool,
 }
 
-/// No weak count, which saves an atomic operation on every drop.
-pub(crate) type BlockRef = triomphe::Arc<Block>;
+pub(crate) type BlockRef = Recycled<Block>;
 
 pub(crate) struct Block {
     home: Home,
@@ -81,8 +81,10 @@ pub(crate) struct Block {
     pub offset: usize,
     pub len: usize,
     pub generation: Generation,
-    /// Copied from the backing, which is three pointers away.
+    /// Copied from the backing, which is three pointers away, as is the next.
     pub is_host: bool,
+    /// Where the host sees the backing, exposed, or zero.
+    pub host_address: usize,
     /// Set once, by the only holder. It is here so that a storage is a single pointer.
     pub access: Access,
     /// Streams with work on the block. Never locked for host memory.
@@ -91,15 +93,13 @@ pub(crate) struct Block {
 
 impl Block {
     #[inline(always)]
-    #[allow(unsafe_code, reason = "initialises in place")]
-    pub fn new(home: Home, offset: usize, len: usize) -> BlockRef {
-        // Allocating first lets the fields be written in place.
-        let mut place = UniqueArc::new_uninit();
-        let (generation, is_host) = (Generation::current(), home.backing().device.is_host());
-        let (access, streams) = (Access::default(), Mutex::default());
-        place.write(Self { home, offset, len, generation, is_host, access, streams });
-        // SAFETY: it was written on the line above.
-        unsafe { UniqueArc::assume_init(place) }.shareable()
+    pub fn new(home: Home, offset: usize, len: usize, generation: Generation) -> BlockRef {
+        Recycled::new(|| {
+            let (is_host, host_address) =
+                (home.backing().device.is_host(), home.backing().host_address);
+            let (access, streams) = (Access::default(), Mutex::default());
+            Self { home, offset, len, generation, is_host, host_address, access, streams }
+        })
     }
 
     /// The lease and slot that count this block.
@@ -187,8 +187,16 @@ impl Block {
     }
 }
 
+impl Recyclable for Block {
+    #[inline(always)]
+    fn spares() -> &'static LocalKey<Spares<Self>> {
+        thread_local!(static SPARES: Spares<Block> = const { Spares::new(Vec::new()) });
+        &SPARES
+    }
+}
+
 impl Drop for Block {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.has_streams() { self.release_after_streams() } else { self.home.release() }
     }

@@ -12,7 +12,7 @@ use crate::backend::{Exported, Route};
 use crate::faults::Step;
 use crate::lease::{Lease, Seat};
 use crate::ledger::{LedgerId, OWNER_COLUMN, Phase};
-use crate::process::{ForkHook, PerProcess, Registration};
+use crate::process::{ForkHook, Generation, PerProcess, Registration};
 use crate::process::{delay_fork, lock, on_fork, schedule, try_lock};
 use crate::segment::Segment;
 use crate::transport::{Loan, Reader, Ticket, WIRE_VERSION, Writer, held_in};
@@ -128,7 +128,7 @@ impl Handle {
             let loan = Loan::read(&mut reader)?;
             loan.check(&lease.segment)?;
             lease.hold_moved(loan.slot);
-            storages.push(loan.into_storage(lease.clone()));
+            storages.push(loan.into_storage(lease.clone(), Generation::current()));
         }
         reader.finish()?;
         Step::HoldsCounted.reached();

@@ -38,6 +38,7 @@ mod ledger;
 mod pool;
 #[doc(hidden)]
 pub mod process;
+mod recycled;
 mod segment;
 mod storage;
 mod tensor;

@@ -12,7 +12,7 @@ use crate::block::{Block, BlockRef, Home};
 use crate::lease::Lease;
 use crate::ledger::Scanner;
 use crate::pool::Heap;
-use crate::process::Backoff;
+use crate::process::{Backoff, Generation};
 use crate::segment::Backing;
 use crate::{Device, Error, Result, Stream};
 
@@ -137,7 +137,7 @@ impl StorageMut {
             return Heap::adopt(backing).map(Self);
         }
         let len = backing.size;
-        Ok(Self(Block::new(Home::Private(Arc::new(backing)), 0, len)))
+        Ok(Self(Block::new(Home::Private(Arc::new(backing)), 0, len, Generation::current())))
     }
 
     #[inline]
@@ -297,9 +297,8 @@ impl Storage {
 
 #[inline]
 fn host_ptr(block: &Block) -> Result<NonNull<u8>> {
-    let backing = block.backing();
-    let start = NonNull::new(ptr::with_exposed_provenance_mut::<u8>(backing.host_address));
-    let Some(start) = start else { return Err(Error::NotHost { device: backing.device }) };
+    let start = NonNull::new(ptr::with_exposed_provenance_mut::<u8>(block.host_address));
+    let Some(start) = start else { return Err(Error::NotHost { device: block.backing().device }) };
     // SAFETY: a block's offset lies within its backing.
     Ok(unsafe { start.add(block.offset) })
 }
@@ -307,9 +306,9 @@ fn host_ptr(block: &Block) -> Result<NonNull<u8>> {
 /// Device memory gives no slice even where the host can address it: streams may be writing.
 #[inline]
 fn host_slice_start(block: &Block) -> Result<NonNull<u8>> {
-    match block.backing().device {
-        device if device.is_host() => host_ptr(block),
-        device => Err(Error::NotHost { device }),
+    match block.is_host {
+        true => host_ptr(block),
+        false => Err(Error::NotHost { device: block.backing().device }),
     }
 }
 

@@ -17,7 +17,7 @@ use super::end::{End, ring, wake_threads};
 use super::outbound::{FLAG_BITS, HAS_DEVICE_PART};
 use super::packet::{self, Packet};
 use super::sources::Sources;
-use crate::ring::{MappedRing, Progress, Sleepers};
+use crate::ring::{MappedRing, Overlong, Progress, Sleepers};
 use crate::{Error, Message, Result, socket};
 
 #[derive(Default)]
@@ -33,12 +33,12 @@ pub(super) struct Inbound {
     refused_since: Option<Instant>,
     /// Segments to forget, each after so many records.
     forgets: Vec<(u64, u32)>,
-    record: Vec<u8>,
+    record: Vec<u64>,
 }
 
 impl Inbound {
-    /// Fills the empty `message` with the next, if it has arrived. After a local error, such as the descriptor limit, the
-    /// message is still there.
+    /// Fills the empty `message` with the next, if it has arrived. After a local error, such as
+    /// the descriptor limit, the message is still there.
     #[inline]
     pub fn try_recv(
         &mut self,
@@ -85,27 +85,22 @@ impl Inbound {
         message: &mut Message,
     ) -> Result<bool> {
         let ring = ring.get();
-        match ring.peek(self.read, &mut self.record) {
-            Ok(true) => {}
-            Ok(false) => return Ok(false),
-            Err(overlong) => {
-                let reason = format!("a record of {} bytes", overlong.0);
-                return Err(end.fail(CoreError::malformed("ring", reason).into()));
-            }
-        }
+        let record = match ring.peek(self.read, &mut self.record) {
+            Ok(Some(record)) => record,
+            Ok(None) => return Ok(false),
+            Err(Overlong(len)) => return Err(refuse_overlong(end, len)),
+        };
         Step::RecordPeeked.reached();
-        let start: u64 = Reader::new(&self.record, "message").get().unwrap_or(0);
-        if start >> FLAG_BITS > self.packets_seen {
-            self.pump_up_to(end, start >> FLAG_BITS)?;
+        let mut reader = Reader::new(record, "message");
+        let start: u64 = reader.get().map_err(|error| end.fail(error.into()))?;
+        let (len, rest) = (record.len(), record.len() - reader.rest().len()..record.len());
+        if start >> FLAG_BITS > self.packets_seen || start & HAS_DEVICE_PART != 0 {
+            self.catch_up(end, start)?;
         }
-        if let Some(worker) = self.sources.worker.as_ref().filter(|_| start & HAS_DEVICE_PART != 0)
-        {
-            worker.catch_up(start >> FLAG_BITS)?;
-        }
-        let mut signals = Vec::new();
-        let decoded = self.sources.decode(&end.last_accepted, &self.record, message, &mut signals);
+        let (rest, mut signals) = (&bytemuck::cast_slice(&self.record)[rest], Vec::new());
+        let decoded = self.sources.decode(&end.last_accepted, (start, rest), message, &mut signals);
         decoded.map_err(|error| give_up_unless_local(end, error.into()))?;
-        self.read = ring.consume(self.read, self.record.len());
+        self.read = ring.consume(self.read, len);
         end.read_position.store(self.read.cells, Relaxed);
         Step::RecordConsumed.reached();
         wake_threads(ring.writer_bed());
@@ -132,11 +127,19 @@ impl Inbound {
         is_ordered
     }
 
-    /// A packet beyond those that are needed must not hold a message up.
+    /// Handles the packets that the record with `start` depends on.
     #[cold]
-    fn pump_up_to(&mut self, end: &Arc<End>, packets: u64) -> Result<()> {
-        self.pump(end)
-            .or_else(|error| if self.packets_seen < packets { Err(error) } else { Ok(()) })
+    fn catch_up(&mut self, end: &Arc<End>, start: u64) -> Result<()> {
+        let packets = start >> FLAG_BITS;
+        // A packet beyond those that are needed must not hold a message up.
+        if self.packets_seen < packets
+            && let Err(error) = self.pump(end)
+            && self.packets_seen < packets
+        {
+            return Err(error);
+        }
+        let worker = self.sources.worker.as_ref().filter(|_| start & HAS_DEVICE_PART != 0);
+        Ok(worker.map_or(Ok(()), |worker| worker.catch_up(packets))?)
     }
 
     /// Handles every packet in the socket. One that fails for a local reason stays there.
@@ -304,6 +307,11 @@ impl Inbound {
         }
         !must_retry
     }
+}
+
+#[cold]
+fn refuse_overlong(end: &End, len: usize) -> Error {
+    end.fail(CoreError::malformed("ring", format!("a record of {len} bytes")).into())
 }
 
 /// A lack of descriptors or memory here may pass. Anything else is the peer's doing, and final.

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use storage_core::faults::Step;
 use storage_core::process::delay_fork;
-use storage_core::transport::{Grant, Loan, SegmentId, Writer};
-use storage_core::{Device, Error as CoreError, Pool, Sharing, Storage};
+use storage_core::transport::{Compact, Grant, Hint, Lendable, Loan, SegmentId, Window, Writer};
+use storage_core::{Device, Error as CoreError, Pool, Sharing, Storage, Tensor};
 
 use super::devices::routing::Routing;
 use super::devices::signals::Signal;
@@ -23,6 +23,11 @@ use crate::{Error, Limit, Message, Result, codec, socket};
 pub(super) const SPILLED: u64 = 1;
 pub(super) const HAS_DEVICE_PART: u64 = 2;
 pub(super) const FLAG_BITS: u32 = 2;
+
+/// The bytes of a scalar's name, loan and view.
+const SHORTEST_ENTRY: usize = 6;
+/// A longer record is likely to spill, and so is not worth a first attempt.
+const LONGEST_USUAL_RECORD: usize = 48 << 10;
 
 /// One message, and what has been prepared for it.
 pub(super) struct Draft<'a> {
@@ -50,6 +55,79 @@ pub(super) struct Outbound {
 }
 
 impl Outbound {
+    /// Sends the usual message, which needs no preparation: it fits in the ring, and its tensors
+    /// are in host segments that the peer has. Otherwise does nothing, and returns false.
+    #[inline(always)]
+    pub fn try_send_usual(&mut self, end: &End, message: &Message) -> bool {
+        let Message { tensors, payload, .. } = message;
+        if !self.has_greeted
+            || payload.len() + tensors.len() * SHORTEST_ENTRY > LONGEST_USUAL_RECORD
+            || end.options.byte_capacity.is_some()
+            || end.is_output_over()
+            || end.routing.moves_host(&end.options)
+        {
+            return false;
+        }
+        self.record.clear();
+        Window::append(&mut self.record, |window| {
+            window.put(self.packets_sent << FLAG_BITS);
+            codec::write_start(message, window);
+        });
+        let lent = if tensors.is_empty() { 0 } else { self.lend_known(&end.last_lent, tensors) };
+        let cells = cells_for(self.record.len() + payload.len());
+        if lent < tensors.len() || self.room(end, cells) != Some(true) {
+            self.revoke_known(&tensors[..lent]);
+            return false;
+        }
+        if !payload.is_empty() {
+            self.record.extend_from_slice(payload);
+        }
+        Step::RecordComposed.reached();
+        self.written = end.out_ring.get().write(self.written, &mut self.record);
+        true
+    }
+
+    /// Lends `tensors` up to the first that is not in a host segment that the peer has, and returns
+    /// how many that was.
+    #[inline(never)]
+    fn lend_known(&mut self, hint: &Hint, tensors: &[Tensor]) -> usize {
+        let mut last: Option<(SegmentId, &mut (u64, Grant))> = None;
+        for (position, tensor) in tensors.iter().enumerate() {
+            if !tensor.device().is_host() {
+                return position;
+            }
+            let Ok(storage) = Lendable::of(tensor.storage()) else { return position };
+            let known = match last {
+                Some((segment, known)) if segment == storage.segment() => known,
+                _ => {
+                    let Some(known) = self.grants.get_mut(&storage.segment()) else {
+                        return position;
+                    };
+                    known.1.hint(storage.loan(), hint);
+                    known
+                }
+            };
+            let Some(loan) = known.1.try_lend(storage) else { return position };
+            let view = Compact::of(tensor);
+            Window::append(&mut self.record, |window| {
+                window.put(known.0 << 1);
+                loan.write(window);
+                view.into_iter().for_each(|view| codec::write_compact(view, window));
+            });
+            if view.is_none() {
+                codec::write_view(tensor, false, &mut self.record);
+            }
+            last = Some((storage.segment(), known));
+        }
+        tensors.len()
+    }
+
+    #[cold]
+    fn revoke_known(&mut self, tensors: &[Tensor]) {
+        self.loans.extend(tensors.iter().filter_map(|tensor| Loan::naming(tensor.storage())));
+        self.revoke();
+    }
+
     /// Sends the whole message, or nothing of it, without waiting for the peer. False if it needs
     /// substitutes first.
     #[inline]
@@ -67,7 +145,7 @@ impl Outbound {
         let mut record = mem::take(&mut self.record);
         let is_whole = self.compose(end, draft, &mut record).inspect_err(|_| self.revoke())?;
         match is_whole {
-            true => self.written = end.out_ring.get().write(self.written, &record),
+            true => self.written = end.out_ring.get().write(self.written, &mut record),
             false => self.revoke(),
         }
         self.loans.clear();
@@ -82,7 +160,7 @@ impl Outbound {
 
     /// `None` at the capacity; otherwise whether `cells` fit. One cell is set aside for every
     /// message that the capacity still allows, so large records never lower it.
-    #[inline]
+    #[inline(always)]
     fn room(&mut self, end: &End, cells: usize) -> Option<bool> {
         let ring = end.out_ring.get();
         let judge = |consumed| {
@@ -90,9 +168,10 @@ impl Outbound {
             let to_come = end.options.capacity.checked_sub(unread + 1)?;
             Some(used + cells + to_come <= ring.cell_count())
         };
-        if judge(self.consumed) != Some(true) {
-            self.consumed = ring.consumed();
+        if judge(self.consumed) == Some(true) {
+            return Some(true);
         }
+        self.consumed = ring.consumed();
         judge(self.consumed)
     }
 
@@ -207,7 +286,6 @@ impl Outbound {
             None => self.introduce(end, segment, storage)?,
         };
         let loan = grant.lend(storage)?;
-        grant.hint(loan, &end.last_lent);
         record.put(*number << 1);
         loan.write(record);
         self.loans.push((segment, loan));

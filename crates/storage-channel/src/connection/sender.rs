@@ -48,7 +48,28 @@ impl Sender {
     }
 
     /// Like [`Sender::send`], but fails with [`Error::Full`] after `timeout`.
+    #[inline]
     pub fn send_timeout(&self, message: &Message, timeout: Duration) -> Result<Receipt> {
+        match self.send_usual(message) {
+            true => Ok(Receipt::default()),
+            false => self.send_any(message, timeout),
+        }
+    }
+
+    fn send_usual(&self, message: &Message) -> bool {
+        let end = &*self.end;
+        let is_sent = end.check_owner().is_ok()
+            && message.descriptors.is_empty()
+            && lock(&end.outbound).try_send_usual(end, message);
+        if is_sent {
+            Step::RecordPublished.reached();
+            end.wake_reader();
+        }
+        is_sent
+    }
+
+    #[inline(never)]
+    fn send_any(&self, message: &Message, timeout: Duration) -> Result<Receipt> {
         let end = &self.end;
         end.check_owner()?;
         message.check_size()?;

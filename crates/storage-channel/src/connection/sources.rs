@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use storage_core::transport::{Hint, Intake, Loan, Reader};
 use storage_core::util::zeroed;
-use storage_core::{Result, Sharing, Storage};
+use storage_core::{Result, Sharing, Storage, Tensor};
 
 use super::devices::signals::Signal;
 use super::devices::worker::Worker;
@@ -20,22 +20,24 @@ pub(super) struct Sources {
 }
 
 impl Sources {
-    /// Any error about a local limit comes before the first loan is accepted.
-    #[inline]
+    /// Reads what follows a record's `start`. Any error about a local limit comes before the first
+    /// loan is accepted.
+    #[inline(always)]
     pub fn decode(
         &self,
         hint: &Hint,
-        record: &[u8],
+        (start, rest): (u64, &[u8]),
         message: &mut Message,
         signals: &mut Vec<Signal>,
     ) -> Result<()> {
-        let mut reader = Reader::new(record, "message");
-        let start: u64 = reader.get()?;
         if start & SPILLED != 0 {
-            return self.decode_spilled(hint, &mut reader, start, message, signals);
+            let reader = &mut Reader::new(rest, "message");
+            return self.decode_spilled(hint, reader, start, message, signals);
         }
-        self.read_head(hint, &mut reader, start, message, signals)?;
-        message.payload.extend_from_slice(reader.rest());
+        let payload = self.read_head(hint, rest, start, message, signals)?;
+        if !payload.is_empty() {
+            message.payload.extend_from_slice(payload);
+        }
         Ok(())
     }
 
@@ -61,35 +63,82 @@ impl Sources {
         let block = intake.accept(loan)?;
         block.read(0, &mut head)?;
         block.read(head_len, &mut payload)?;
-        let mut reader = Reader::new(&head, "message");
-        self.read_head(hint, &mut reader, start, message, signals)?;
-        reader.finish()?;
+        Reader::new(self.read_head(hint, &head, start, message, signals)?, "message").finish()?;
         message.payload = payload;
         Ok(())
     }
 
-    #[inline]
-    fn read_head(
+    /// Returns what follows the head.
+    #[inline(always)]
+    fn read_head<'a>(
         &self,
         hint: &Hint,
-        reader: &mut Reader<'_>,
+        mut bytes: &'a [u8],
         start: u64,
         message: &mut Message,
         signals: &mut Vec<Signal>,
-    ) -> Result<()> {
+    ) -> Result<&'a [u8]> {
         if start & HAS_DEVICE_PART != 0 {
-            *signals = Signal::read_all(reader)?;
+            let mut reader = Reader::new(bytes, "message");
+            *signals = Signal::read_all(&mut reader)?;
+            bytes = reader.rest();
         }
-        codec::read_head(reader, message, |reader| match reader.get::<u64>()? {
-            name if name & 1 != 0 => self.take_staged(name >> 1, reader),
-            name => self.find(name, reader).and_then(|(intake, loan)| {
-                intake.hint(loan, hint);
-                intake.accept(loan)
-            }),
-        })
+        let mut reader = Reader::new(bytes, "message");
+        let count = codec::read_start(&mut reader, message)?;
+        let mut rest = reader.rest();
+        while message.tensors.len() < count {
+            rest = self.read_compact(hint, rest, count, &mut message.tensors);
+            if message.tensors.len() < count {
+                rest = self.read_any(rest, message)?;
+            }
+        }
+        Ok(rest)
     }
 
-    #[inline]
+    /// Reads lent tensors with compact views, until there are `count` or something else comes.
+    #[inline(never)]
+    fn read_compact<'a>(
+        &self,
+        hint: &Hint,
+        mut rest: &'a [u8],
+        count: usize,
+        tensors: &mut Vec<Tensor>,
+    ) -> &'a [u8] {
+        let mut last: Option<(u64, &Intake)> = None;
+        let mut read_one = |reader: &mut Reader<'_>| {
+            let name = reader.try_get::<u64>().filter(|name| name & 1 == 0)?;
+            let loan = Loan::try_read(reader)?;
+            let intake = match last {
+                Some((known, intake)) if known == name => intake,
+                _ => {
+                    let intake = self.intakes.get(&(name >> 1))?;
+                    intake.hint(loan, hint);
+                    last.insert((name, intake)).1
+                }
+            };
+            intake.try_accept(loan, codec::read_compact(reader)?)
+        };
+        while tensors.len() < count.min(tensors.capacity()) {
+            let mut reader = Reader::new(rest, "message");
+            let Some(tensor) = read_one(&mut reader) else { break };
+            tensors.push(tensor);
+            rest = reader.rest();
+        }
+        rest
+    }
+
+    /// Reads one tensor of any kind, or says what is wrong with it.
+    #[inline(never)]
+    fn read_any<'a>(&self, bytes: &'a [u8], message: &mut Message) -> Result<&'a [u8]> {
+        let reader = &mut Reader::new(bytes, "message");
+        let storage = match reader.get::<u64>()? {
+            name if name & 1 != 0 => self.take_staged(name >> 1, reader),
+            name => self.find(name, reader).and_then(|(intake, loan)| intake.accept(loan)),
+        };
+        codec::read_view(reader, storage?, message)?;
+        Ok(reader.rest())
+    }
+
     fn find(&self, name: u64, reader: &mut Reader<'_>) -> Result<(&Intake, Loan)> {
         let intake = self.intakes.get(&(name >> 1));
         let intake = intake.ok_or_else(|| reader.malformed("it names an unknown segment"))?;

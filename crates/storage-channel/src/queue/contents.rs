@@ -196,9 +196,11 @@ impl Contents {
         }
         let (mut storages, mut message) = (storages?.into_iter(), Message::default());
         let mut reader = Reader::new(head, "message");
-        codec::read_head(&mut reader, &mut message, |reader| {
-            storages.next().ok_or_else(|| reader.malformed("a tensor has no storage"))
-        })?;
+        for _ in 0..codec::read_start(&mut reader, &mut message)? {
+            let storage = storages.next();
+            let storage = storage.ok_or_else(|| reader.malformed("a tensor has no storage"))?;
+            codec::read_view(&mut reader, storage, &mut message)?;
+        }
         let mut uploads = Vec::new();
         for &position in &message.copied {
             let device = Device::from_uuid(reader.get_str()?, Uuid(reader.get_array()?))?;

@@ -29,8 +29,7 @@ impl Memory {
     }
 
     fn peek(&self, at: Progress) -> Option<Vec<u8>> {
-        let mut record = Vec::new();
-        self.ring().peek(at, &mut record).unwrap().then_some(record)
+        self.ring().peek(at, &mut Vec::new()).unwrap().map(<[u8]>::to_vec)
     }
 }
 
@@ -67,7 +66,7 @@ fn no_sleeper_is_missed(wakes: bool, sleeps: bool) {
 fn a_record_arrives_whole_and_after_its_tensors_bytes() {
     let writer = |memory: &Memory| {
         memory.touch_bytes();
-        memory.ring().write(START, &[7; 60]);
+        memory.ring().write(START, &mut vec![7; 60]);
     };
     let reader = |memory: &Memory| memory.peek(START).inspect(|_| memory.touch_bytes());
     race(writer, reader, |(), record| assert!(record.is_none_or(|record| record == [7; 60])));
@@ -77,7 +76,7 @@ fn a_record_arrives_whole_and_after_its_tensors_bytes() {
 fn a_cell_is_written_again_only_after_it_was_read() {
     loom::model(|| {
         let memory = Arc::new(Memory::default());
-        let full = memory.ring().write(START, &[1; 60]);
+        let full = memory.ring().write(START, &mut vec![1; 60]);
         let theirs = memory.clone();
         let reader = thread::spawn(move || {
             assert_eq!(theirs.peek(START).unwrap(), [1; 60]);
@@ -87,7 +86,7 @@ fn a_cell_is_written_again_only_after_it_was_read() {
         });
         if memory.ring().consumed() == full {
             memory.touch_bytes();
-            memory.ring().write(full, &[2]);
+            memory.ring().write(full, &mut vec![2]);
         }
         reader.join().unwrap();
     });
@@ -96,7 +95,7 @@ fn a_cell_is_written_again_only_after_it_was_read() {
 #[test]
 fn a_reader_that_falls_asleep_is_woken_by_the_next_record() {
     let writer = |memory: &Memory| {
-        memory.ring().write(START, &[1]);
+        memory.ring().write(START, &mut vec![1]);
         memory.ring().reader_bed().rouse().include(Sleepers::THREADS)
     };
     let reader = |memory: &Memory| {
@@ -119,7 +118,7 @@ fn a_writer_that_falls_asleep_is_woken_by_room() {
 #[test]
 fn the_end_of_the_stream_comes_after_the_last_record() {
     let writer = |memory: &Memory| {
-        memory.ring().write(START, &[1]);
+        memory.ring().write(START, &mut vec![1]);
         memory.ring().reader_bed().close();
     };
     let reader = |memory: &Memory| (memory.ring().reader_bed().is_closed(), memory.peek(START));

@@ -176,18 +176,16 @@ impl<'a> Ring<'a> {
         self.header.finished_signals.store(serial, Release);
     }
 
-    /// Publishes `record`, which is not empty and for which the caller has checked the room.
-    #[inline]
-    pub fn write(self, at: Progress, record: &[u8]) -> Progress {
-        for (index, bytes) in record.chunks(CELL_BYTES).enumerate() {
+    /// Publishes `record`, which is not empty and for which the caller has checked the room. It is
+    /// left padded.
+    #[inline(always)]
+    pub fn write(self, at: Progress, record: &mut Vec<u8>) -> Progress {
+        let len = record.len();
+        record.extend_from_slice(&[0; CELL_BYTES - 1]);
+        for (index, bytes) in record.as_chunks::<CELL_BYTES>().0.iter().enumerate() {
             let cell = self.cell(at.cells, index);
-            let (whole, tail) = bytes.as_chunks::<8>();
-            for (word, bytes) in cell.words.iter().zip(whole) {
+            for (word, bytes) in cell.words.iter().zip(bytes.as_chunks().0) {
                 word.store(u64::from_le_bytes(*bytes), Relaxed);
-            }
-            if !tail.is_empty() {
-                let packed = tail.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
-                cell.words[whole.len()].store(packed, Relaxed);
             }
             if index > 0 {
                 cell.stamp.store(0, Relaxed);
@@ -195,9 +193,9 @@ impl<'a> Ring<'a> {
         }
         Step::RecordWritten.reached();
         // Release: publishes the words, the holds that they name, and the tensors' bytes.
-        let stamp = (record.len() as u64) << 32 | u64::from(at.cells);
+        let stamp = (len as u64) << 32 | u64::from(at.cells);
         self.cell(at.cells, 0).stamp.store(stamp, Release);
-        at.after(record.len())
+        at.after(len)
     }
 
     /// The length of the record at cell `position`, once it is there.
@@ -207,22 +205,19 @@ impl<'a> Ring<'a> {
         Some((stamp >> 32) as usize).filter(|&len| len != 0 && stamp as u32 == position)
     }
 
-    /// Copies the next record out and leaves it in the ring. False if there is none.
-    #[inline]
-    pub fn peek(self, at: Progress, record: &mut Vec<u8>) -> Result<bool, Overlong> {
-        let Some(len) = self.record_len(at.cells) else { return Ok(false) };
+    /// Copies the next record, if there is one, to `buffer`, and leaves it in the ring.
+    #[inline(always)]
+    pub fn peek(self, at: Progress, buffer: &mut Vec<u64>) -> Result<Option<&[u8]>, Overlong> {
+        let Some(len) = self.record_len(at.cells) else { return Ok(None) };
         if cells_for(len) > self.cells.len() {
             return Err(Overlong(len));
         }
-        record.clear();
+        buffer.clear();
         for index in 0..cells_for(len) {
-            let words = self.cell(at.cells, index).words.each_ref();
-            record.extend_from_slice(
-                words.map(|word| word.load(Relaxed).to_le_bytes()).as_flattened(),
-            );
+            let words = &self.cell(at.cells, index).words;
+            buffer.extend(words.iter().map(|word| word.load(Relaxed).to_le()));
         }
-        record.truncate(len);
-        Ok(true)
+        Ok(Some(&bytemuck::cast_slice(buffer)[..len]))
     }
 
     /// Frees the record of `len` bytes that was peeked at.

@@ -28,8 +28,14 @@ pub(crate) enum Phase {
 pub(crate) struct Tenure(pub u64);
 
 impl Tenure {
+    #[inline]
     pub fn phase(self) -> Phase {
-        [Phase::Free, Phase::Offered, Phase::Open, Phase::Sealed][(self.0 & 3) as usize]
+        match self.0 & 3 {
+            0 => Phase::Free,
+            1 => Phase::Offered,
+            2 => Phase::Open,
+            _ => Phase::Sealed,
+        }
     }
 
     pub fn with(self, phase: Phase) -> Self {
@@ -190,7 +196,7 @@ pub(super) enum Verdict {
 }
 
 /// Finds a holder of `row`'s slot, other than the column `ignored`.
-#[inline]
+#[inline(always)]
 pub(super) fn scan(row: &Row, columns: &mut impl Columns, ignored: Option<u32>) -> Verdict {
     // Acquire: pairs with `announce`.
     let moves = row.moves.load(Acquire);

@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::counts::{AtomicU32, Cell, ColumnState, Row};
+use super::counts::{AtomicU32, AtomicU64, Cell, ColumnState, Row};
 use crate::{Error, Result};
 
 pub(crate) const MAX_COLUMNS: u32 = 4096;
@@ -104,22 +104,26 @@ impl HeaderMap {
 /// One column. It keeps the locks of the file description that it was mapped through.
 pub(crate) struct ColumnMap {
     map: MmapRaw,
+    slots: u32,
     granted_offset: usize,
 }
 
 impl ColumnMap {
     pub(super) fn new(fd: BorrowedFd<'_>, layout: Layout, column: u32) -> Result<Self> {
         let map = map(fd, layout.column_offset(column), layout.column_len())?;
-        Ok(Self { map, granted_offset: layout.granted_offset() })
+        Ok(Self { map, slots: layout.slots, granted_offset: layout.granted_offset() })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn cell(&self, slot: u32) -> Cell<'_> {
-        // SAFETY: atomics, at aligned offsets.
+        assert!(slot < self.slots, "slots are validated on arrival");
+        let (start, slot) = (self.map.as_ptr(), slot as usize);
+        // SAFETY: the mapping has both arrays, aligned and `slots` long, and its file cannot shrink.
+        // For atomics, any bits and any concurrent writer are fine.
         unsafe {
             Cell {
-                held: element(&self.map, 0, slot),
-                granted: element(&self.map, self.granted_offset, slot),
+                held: &*start.cast::<AtomicU64>().add(slot),
+                granted: &*start.add(self.granted_offset).cast::<AtomicU32>().add(slot),
             }
         }
     }

@@ -21,7 +21,7 @@ pub(crate) struct Scanner {
 impl Scanner {
     /// Whether any column holds `slot`. Makes no system call once the columns are mapped, so a
     /// dead holder counts until it has been noticed.
-    #[inline]
+    #[inline(always)]
     pub fn is_held(&mut self, ledger: &Ledger, slot: u32) -> bool {
         self.scan(ledger, slot, None) != Verdict::Free
     }
@@ -72,7 +72,7 @@ impl Scanner {
         ledger.state(column).advance(tenure, Phase::Free);
     }
 
-    #[inline]
+    #[inline(always)]
     fn scan(&mut self, ledger: &Ledger, slot: u32, ignored: Option<u32>) -> Verdict {
         counts::scan(ledger.row(slot), &mut Slot { ledger, maps: &mut self.maps, slot }, ignored)
     }
@@ -85,26 +85,27 @@ struct Slot<'a> {
 }
 
 impl Columns for Slot<'_> {
-    #[inline]
+    #[inline(always)]
     fn count(&self) -> u32 {
         self.ledger.column_count()
     }
 
-    #[inline]
+    #[inline(always)]
     fn state(&self, column: u32) -> Tenure {
         self.ledger.state(column).get()
     }
 
-    #[inline]
+    #[inline(always)]
     fn cell(&mut self, column: u32) -> Option<Cell<'_>> {
-        let index = column as usize;
-        if self.maps.len() <= index {
-            self.maps.resize_with(index + 1, || None);
+        if self.maps.get(column as usize).is_none_or(Option::is_none) {
+            map_column(self.ledger, self.maps, column);
         }
-        let map = &mut self.maps[index];
-        if map.is_none() {
-            *map = self.ledger.fd().and_then(|fd| self.ledger.map_column(fd, column)).ok();
-        }
-        Some(map.as_ref()?.cell(self.slot))
+        Some(self.maps.get(column as usize)?.as_ref()?.cell(self.slot))
     }
+}
+
+#[cold]
+fn map_column(ledger: &Ledger, maps: &mut Vec<Option<ColumnMap>>, column: u32) {
+    maps.resize_with(maps.len().max(column as usize + 1), || None);
+    maps[column as usize] = ledger.fd().and_then(|fd| ledger.map_column(fd, column)).ok();
 }

@@ -79,18 +79,22 @@ impl Heap {
         let lease = stock.mark_live(span).lease.clone();
         lease.hold_new(span.slot);
         Step::Allocated.reached();
-        Block::new(Home::Pooled { lease, heap: self.clone(), span }, span.offset, len)
+        let home = Home::Pooled { lease, heap: self.clone(), span };
+        Block::new(home, span.offset, len, self.generation)
     }
 
-    #[inline]
-    pub(super) fn allocate(self: &Arc<Self>, len: usize) -> Result<BlockRef> {
+    /// A released block of the same size, if there is one.
+    pub(super) fn reuse(self: &Arc<Self>, len: usize) -> Option<BlockRef> {
         let mut state = lock(&self.state);
-        if !state.is_sealed
-            && let Some(span) = state.stock.reuse(self.size_for(len))
-        {
-            return Ok(self.issue(&mut state.stock, span, len));
+        if state.is_sealed {
+            return None;
         }
-        drop(state);
+        let span = state.stock.reuse(self.size_for(len))?;
+        Some(self.issue(&mut state.stock, span, len))
+    }
+
+    #[cold]
+    pub(super) fn allocate_new(self: &Arc<Self>, len: usize) -> Result<BlockRef> {
         Ok(self.carve(&[len])?.remove(0))
     }
 
@@ -136,7 +140,7 @@ impl Heap {
         Ok(blocks)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn give_back(self: &Arc<Self>, span: Span) {
         if !self.generation.is_current() {
             return;

@@ -4,11 +4,13 @@
 //! |---|---|
 //! | `heap` | One process's side of a pool: locking, the idle timer, `fork` |
 //! | `stock` | Which block to hand out next; the budget |
+//! | `ready` | Released blocks, by size |
 //! | `shelf` | One segment's free space, slots and idle pages |
 //! | `extents` | Free ranges that merge |
 
 mod extents;
 mod heap;
+mod ready;
 mod settings;
 mod shelf;
 mod stock;
@@ -165,7 +167,8 @@ impl Pool {
     /// Allocates `len` bytes. They hold whatever an earlier storage of this pool left there.
     #[inline]
     pub fn allocate(&self, len: usize) -> Result<StorageMut> {
-        self.heap().allocate(len).map(StorageMut::new)
+        let heap = self.heap();
+        heap.reuse(len).map_or_else(|| heap.allocate_new(len), Ok).map(StorageMut::new)
     }
 
     /// Like [`Pool::allocate`], but at the budget waits up to `timeout` for memory to come back.

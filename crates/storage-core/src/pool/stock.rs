@@ -4,10 +4,10 @@
 //! *ready* (kept whole for the next request of its size), and back into its shelf's free space when
 //! another size is needed. Fresh pages are the dearest source, so they come last.
 
-use std::collections::{HashMap, VecDeque};
-use std::hash::{BuildHasherDefault, Hasher};
+use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::ready::Ready;
 use super::settings::Settings;
 use super::shelf::{CHUNK, Shelf, Span};
 use crate::backend::Memory;
@@ -51,24 +51,6 @@ pub struct PoolStats {
     pub allocations: u64,
 }
 
-/// Sizes are not chosen by an adversary, so one multiplication mixes them well enough.
-#[derive(Default)]
-struct SizeHasher(u64);
-
-impl Hasher for SizeHasher {
-    fn finish(&self) -> u64 {
-        self.0.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(26)
-    }
-
-    fn write(&mut self, bytes: &[u8]) {
-        self.0 = bytes.iter().fold(self.0, |mixed, &byte| mixed.rotate_left(8) ^ u64::from(byte));
-    }
-
-    fn write_usize(&mut self, size: usize) {
-        self.0 = size as u64;
-    }
-}
-
 /// Space that has been found for spans, but not yet carved.
 pub(super) struct Site {
     pub shelf: u32,
@@ -80,7 +62,7 @@ pub(super) struct Site {
 #[derive(Default)]
 pub(super) struct Stock {
     shelves: Vec<Option<Shelf>>,
-    ready: HashMap<usize, Vec<Span>, BuildHasherDefault<SizeHasher>>,
+    ready: Ready,
     /// Lately lent spans, with the scans each has had. Apart from the long loans, so that idle
     /// holders do not slow the busy ones.
     prompt_loans: Vec<(Span, u8)>,
@@ -93,7 +75,7 @@ pub(super) struct Stock {
 }
 
 impl Stock {
-    #[inline]
+    #[inline(always)]
     pub fn shelf(&mut self, index: u32) -> &mut Shelf {
         self.shelves[index as usize].as_mut().expect("a shelf outlives its spans")
     }
@@ -111,30 +93,29 @@ impl Stock {
     }
 
     /// A released span of exactly `size`. Makes no system call.
-    #[inline]
+    #[inline(always)]
     pub fn reuse(&mut self, size: usize) -> Option<Span> {
-        self.pop_ready(size)
-            .or_else(|| {
-                self.check_prompt_loans();
-                self.pop_ready(size)
-            })
-            .or_else(|| {
-                self.check_long_loans(LONG_LOAN_BATCH, false);
-                self.pop_ready(size)
-            })
+        if let Some(span) = self.pop_ready(size) {
+            return Some(span);
+        }
+        self.check_prompt_loans();
+        self.pop_ready(size).or_else(|| {
+            self.check_long_loans(LONG_LOAN_BATCH, false);
+            self.pop_ready(size)
+        })
     }
 
-    #[inline]
+    #[inline(always)]
     fn pop_ready(&mut self, size: usize) -> Option<Span> {
-        self.ready.get_mut(&size)?.pop()
+        self.ready.of_size(size).pop()
     }
 
-    #[inline]
+    #[inline(always)]
     fn make_ready(&mut self, span: Span) {
-        self.ready.entry(span.size).or_default().push(span);
+        self.ready.of_size(span.size).push(span);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn mark_live(&mut self, span: Span) -> &mut Shelf {
         self.live_bytes += span.size;
         self.allocations += 1;
@@ -144,7 +125,7 @@ impl Stock {
     }
 
     /// Takes a span that no local storage covers any more. True if it was its shelf's last.
-    #[inline]
+    #[inline(always)]
     pub fn give_back(&mut self, span: Span) -> bool {
         self.live_bytes -= span.size;
         let shelf = self.shelf(span.shelf);
@@ -159,7 +140,7 @@ impl Stock {
     }
 
     /// Makes a lent span ready if nobody holds it.
-    #[inline]
+    #[inline(always)]
     fn take_back(&mut self, span: Span, ask_kernel: bool) -> bool {
         let Shelf { lease, scanner, .. } = self.shelf(span.shelf);
         let is_held = match ask_kernel {
@@ -174,20 +155,20 @@ impl Stock {
         !is_held
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_prompt_loans(&mut self) {
-        let mut loans = std::mem::take(&mut self.prompt_loans);
-        loans.retain_mut(|(span, scans)| {
-            if self.take_back(*span, false) {
-                return false;
+        // From the back, so that the oldest is the first to be reused.
+        for index in (0..self.prompt_loans.len()).rev() {
+            let (span, scans) = self.prompt_loans[index];
+            if !self.take_back(span, false) {
+                if scans + 1 < PROMPT_SCANS {
+                    self.prompt_loans[index].1 += 1;
+                    continue;
+                }
+                self.long_loans.push_back(span);
             }
-            *scans += 1;
-            if *scans == PROMPT_SCANS {
-                self.long_loans.push_back(*span);
-            }
-            *scans < PROMPT_SCANS
-        });
-        self.prompt_loans = loans;
+            self.prompt_loans.swap_remove(index);
+        }
     }
 
     /// Goes round the long loans, so that each gets its turn.
@@ -212,11 +193,10 @@ impl Stock {
     }
 
     fn merge_ready(&mut self) {
-        let (mut ready, now) = (std::mem::take(&mut self.ready), self.tick);
-        for span in ready.drain().flat_map(|(_, spans)| spans) {
+        let now = self.tick;
+        for span in self.ready.take_all() {
             self.shelf(span.shelf).uncarve(span, now);
         }
-        self.ready = ready;
     }
 
     fn best_site(&self, size: usize, spans: usize) -> Option<Site> {

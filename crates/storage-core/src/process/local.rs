@@ -87,7 +87,12 @@ impl<T: Send + Sync> PerProcess<T> {
 
     /// This process's value. Racing threads may each call `make`; one result is kept.
     #[inline]
-    pub fn get_or_init(&self, mut make: impl FnMut() -> T) -> &T {
+    pub fn get_or_init(&self, make: impl FnMut() -> T) -> &T {
+        self.get().unwrap_or_else(|| self.init(make))
+    }
+
+    #[cold]
+    fn init(&self, mut make: impl FnMut() -> T) -> &T {
         loop {
             let stale = self.0.load(Acquire);
             if let Some(value) = self.get() {

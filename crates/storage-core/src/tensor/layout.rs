@@ -3,14 +3,54 @@
 use std::array;
 use std::ops::Range;
 
-use crate::{DType, Tensor};
+use smallvec::SmallVec;
 
-const INLINE_RANK: usize = 4;
+use crate::DType;
+
+pub(super) const MAX_RANK: usize = 64;
+const INLINE_RANK: usize = Compact::MAX_RANK;
+
+/// The usual view: row-major from the storage's start, and of a low rank. It is made, checked and
+/// sent with no loop and no allocation.
+#[derive(Clone, Copy, Debug)]
+pub struct Compact {
+    /// The type of the elements.
+    pub dtype: DType,
+    /// At most [`Compact::MAX_RANK`].
+    pub rank: usize,
+    /// Ones follow the last dimension.
+    pub shape: [usize; Self::MAX_RANK],
+}
+
+impl Compact {
+    /// The most dimensions.
+    pub const MAX_RANK: usize = 4;
+
+    #[inline(always)]
+    pub(super) fn new(dtype: DType, shape: &[usize]) -> Self {
+        let padded = array::from_fn(|at| shape.get(at).copied().unwrap_or(1));
+        Self { dtype, rank: shape.len(), shape: padded }
+    }
+
+    /// `None` unless the view is compact and lies within `size` bytes, as [`span`] judges it.
+    #[inline(always)]
+    pub(crate) fn fit(self, size: usize) -> Option<Dims> {
+        let Self { dtype, rank, shape } = self;
+        let (mut strides, mut step) = ([1; INLINE_RANK], 1usize);
+        for at in (0..INLINE_RANK).rev() {
+            strides[at] = step;
+            step = step.checked_mul(shape[at].max(1))?;
+        }
+        let bits = isize::try_from(step.checked_mul(dtype.bits())?).ok()?.unsigned_abs();
+        let fits = rank <= INLINE_RANK && (bits.div_ceil(8) <= size || shape.contains(&0));
+        fits.then_some(Dims { rank, shape, strides, boxed: None })
+    }
+}
 
 /// A shape and its strides. Tensors are made on the hot path, so the common ranks are kept in
 /// place, and built so that the compiler can write them straight to their destination.
 #[derive(Clone)]
-pub(super) struct Dims {
+pub(crate) struct Dims {
     rank: usize,
     shape: [usize; INLINE_RANK],
     strides: [usize; INLINE_RANK],
@@ -22,9 +62,15 @@ impl Dims {
     /// The slices have the same length.
     #[inline(always)]
     pub fn new(shape: &[usize], strides: &[usize]) -> Self {
-        let first = |values: &[usize]| array::from_fn(|at| values.get(at).copied().unwrap_or(0));
+        let first = |values: &[usize]| array::from_fn(|at| values.get(at).copied().unwrap_or(1));
         let boxed = (shape.len() > INLINE_RANK).then(|| [shape, strides].concat().into());
         Self { rank: shape.len(), shape: first(shape), strides: first(strides), boxed }
+    }
+
+    /// The first extents, whatever the rank.
+    #[inline(always)]
+    pub fn inline_shape(&self) -> (usize, [usize; INLINE_RANK]) {
+        (self.rank, self.shape)
     }
 
     #[inline]
@@ -38,14 +84,15 @@ impl Dims {
     }
 }
 
-/// Fills `strides` for row-major order. Those that overflow saturate, and are refused by `span`.
+/// The strides of row-major order. Those that overflow saturate, and are refused by `span`.
 #[inline]
-pub(super) fn row_major(shape: &[usize], strides: &mut [usize]) {
-    let mut step = 1usize;
+pub(super) fn row_major(shape: &[usize]) -> SmallVec<[usize; 8]> {
+    let (mut strides, mut step) = (SmallVec::from_elem(0, shape.len()), 1usize);
     for (stride, &extent) in strides.iter_mut().zip(shape).rev() {
         *stride = step;
         step = step.saturating_mul(extent.max(1));
     }
+    strides
 }
 
 /// The bytes from a view's first element to its last. `None` if any size would not fit in the
@@ -63,10 +110,10 @@ pub(super) fn span(
         is_empty |= extent == 0;
         bits = bits.checked_mul(extent.max(1))?;
         last = last.checked_add(extent.saturating_sub(1).checked_mul(stride)?)?;
-        all |= stride;
+        all = all.max(stride);
     }
-    all = all.checked_mul(dtype.bits())? | bits;
-    if shape.len() > Tensor::MAX_RANK || isize::try_from(all).is_err() {
+    all = all.checked_mul(dtype.bits())?.max(bits);
+    if shape.len() > MAX_RANK || isize::try_from(all).is_err() {
         return None;
     }
     let end = last.checked_add(1)?.checked_mul(dtype.bits())?.div_ceil(8);

@@ -5,10 +5,9 @@ mod layout;
 use std::fmt;
 use std::ops::Range;
 
-use smallvec::{SmallVec, smallvec};
-
 use crate::util::zeroed;
 use crate::{DType, Device, Element, Error, Pool, Result, Storage, StorageMut};
+pub use layout::Compact;
 use layout::Dims;
 
 /// A [`Storage`] with a dtype, shape, strides and offset. Every element lies inside the storage.
@@ -20,22 +19,30 @@ pub struct Tensor {
     dims: Dims,
     offset: usize,
     dtype: DType,
+    /// Whether [`Tensor::new`] gives the very same strides and offset.
+    is_row_major: bool,
 }
 
 impl Tensor {
     /// The most dimensions that a tensor can have.
-    pub const MAX_RANK: usize = 64;
+    pub const MAX_RANK: usize = layout::MAX_RANK;
 
     /// A contiguous view that starts at the storage's first byte.
     #[inline(always)]
     pub fn new(storage: Storage, dtype: DType, shape: &[usize]) -> Result<Self> {
-        let mut strides: SmallVec<[usize; 4]> = smallvec![0; shape.len()];
-        layout::row_major(shape, &mut strides);
-        Self::strided(storage, dtype, shape, &strides, 0)
+        match Compact::new(dtype, shape).fit(storage.len()) {
+            Some(dims) => Ok(Self::fitted(storage, dtype, dims)),
+            None => Self::strided(storage, dtype, shape, &layout::row_major(shape), 0),
+        }
+    }
+
+    /// `dims` come from [`Compact::fit`], for this storage and dtype.
+    #[inline(always)]
+    pub(crate) fn fitted(storage: Storage, dtype: DType, dims: Dims) -> Self {
+        Self { storage, dims, offset: 0, dtype, is_row_major: true }
     }
 
     /// A view with any strides and offset.
-    #[inline(always)]
     pub fn strided(
         storage: Storage,
         dtype: DType,
@@ -47,7 +54,8 @@ impl Tensor {
         if shape.len() != strides.len() || span.is_none_or(|span| span.end > storage.len()) {
             return Err(misfit(storage.len(), dtype, shape, strides, offset));
         }
-        Ok(Self { storage, dims: Dims::new(shape, strides), offset, dtype })
+        let is_row_major = offset == 0 && *layout::row_major(shape) == *strides;
+        Ok(Self { storage, dims: Dims::new(shape, strides), offset, dtype, is_row_major })
     }
 
     /// A frozen copy of `values` in `pool`.
@@ -245,6 +253,16 @@ impl Tensor {
     }
 }
 
+impl Compact {
+    /// The view of `tensor`, if it is compact.
+    #[inline(always)]
+    pub fn of(tensor: &Tensor) -> Option<Self> {
+        let (rank, shape) = tensor.dims.inline_shape();
+        let view = Self { dtype: tensor.dtype, rank, shape };
+        (tensor.is_row_major && rank <= Self::MAX_RANK).then_some(view)
+    }
+}
+
 #[cold]
 fn misfit(size: usize, dtype: DType, shape: &[usize], strides: &[usize], offset: usize) -> Error {
     let reason = if shape.len() > Tensor::MAX_RANK {
@@ -265,7 +283,7 @@ impl From<Storage> for Tensor {
     #[inline]
     fn from(storage: Storage) -> Self {
         let dims = Dims::new(&[storage.len()], &[1]);
-        Self { storage, dims, offset: 0, dtype: DType::U8 }
+        Self::fitted(storage, DType::U8, dims)
     }
 }
 

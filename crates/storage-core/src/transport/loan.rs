@@ -13,7 +13,8 @@ use crate::lease::{Anchor, Lease, Seat};
 use crate::ledger::{ColumnMap, LedgerId, Phase, Tenure};
 use crate::process::{Generation, delay_fork};
 use crate::segment::Segment;
-use crate::{Device, Error, Result, Sharing, Storage};
+use crate::tensor::Compact;
+use crate::{Device, Error, Result, Sharing, Storage, Tensor};
 
 /// Identifies a segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -30,15 +31,52 @@ impl SegmentId {
 /// The segment and slot of a storage that is to be lent.
 #[inline]
 pub(crate) fn held_in(storage: &Storage) -> Result<(&Segment, u32)> {
-    let hold = storage.block()?.hold().map(|(lease, slot)| (&*lease.segment, slot));
-    let (segment, slot) =
-        hold.ok_or_else(|| Error::not_lendable("it is private memory, not from a pool"))?;
-    let is_sealed =
-        || segment.backing.memory().shared_memory().is_some_and(SharedMemory::is_write_sealed);
-    if storage.sharing() == Sharing::Writable && is_sealed() {
-        return Err(Error::not_lendable("it is shared-writable, but its memory is write-sealed"));
+    Lendable::of(storage).map(|Lendable { segment, loan }| (segment, loan.slot))
+}
+
+/// A storage that has been found fit to lend.
+#[derive(Clone, Copy)]
+pub struct Lendable<'a> {
+    segment: &'a Segment,
+    loan: Loan,
+}
+
+impl<'a> Lendable<'a> {
+    /// The storage, or why it cannot be lent.
+    #[inline(always)]
+    pub fn of(storage: &'a Storage) -> Result<Self> {
+        let refusal = |reason: &str| Err(Error::NotLendable { reason: reason.into() });
+        let Some((lease, slot)) = storage.block()?.hold() else {
+            return refusal("it is private memory, not from a pool");
+        };
+        let (segment, loan) = (&*lease.segment, Loan::of(storage, slot));
+        if loan.sharing == Sharing::Writable && is_write_sealed(segment) {
+            return refusal("it is shared-writable, but its memory is write-sealed");
+        }
+        Ok(Self { segment, loan })
     }
-    Ok((segment, slot))
+
+    /// The segment that it lies in.
+    #[inline]
+    pub fn segment(self) -> SegmentId {
+        SegmentId(self.segment.ledger.id)
+    }
+
+    /// How it crosses.
+    #[inline]
+    pub fn loan(self) -> Loan {
+        self.loan
+    }
+}
+
+impl fmt::Debug for Lendable<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Lendable({:?} in {:?})", self.loan, self.segment())
+    }
+}
+
+fn is_write_sealed(segment: &Segment) -> bool {
+    segment.backing.memory().shared_memory().is_some_and(SharedMemory::is_write_sealed)
 }
 
 /// One storage within a segment, as it crosses between processes.
@@ -57,6 +95,12 @@ impl Loan {
         Self { slot, offset, len, sharing: storage.sharing() }
     }
 
+    /// The segment of `storage` and its loan, whether or not it may still be lent.
+    pub fn naming(storage: &Storage) -> Option<(SegmentId, Self)> {
+        let (lease, slot) = storage.any_block().hold()?;
+        Some((SegmentId(lease.ledger().id), Self::of(storage, slot)))
+    }
+
     /// The length of the storage in bytes.
     pub fn size(&self) -> usize {
         self.len
@@ -68,40 +112,54 @@ impl Loan {
     }
 
     /// Appends the loan.
-    #[inline]
-    pub fn write(&self, bytes: &mut Vec<u8>) {
+    #[inline(always)]
+    pub fn write(&self, bytes: &mut impl Writer) {
         bytes.put(u64::from(self.slot) << 2 | u64::from(self.sharing == Sharing::Writable));
         bytes.put_size(self.offset / 64);
         bytes.put_size(self.len);
     }
 
     /// Reads a loan. Its range is checked when it is accepted.
-    #[inline]
     pub fn read(reader: &mut Reader<'_>) -> Result<Self> {
-        let tagged: u32 = reader.get()?;
+        let loan = Self::from_numbers(reader.get()?, reader.get()?, reader.get()?);
+        loan.ok_or_else(|| reader.malformed("an unknown kind of sharing"))
+    }
+
+    /// Like [`Loan::read`], without the reason.
+    #[inline(always)]
+    pub fn try_read(reader: &mut Reader<'_>) -> Option<Self> {
+        Self::from_numbers(reader.try_get()?, reader.try_get()?, reader.try_get()?)
+    }
+
+    #[inline(always)]
+    fn from_numbers(tagged: u32, lines: usize, len: usize) -> Option<Self> {
         let sharing = match tagged & 3 {
             0 => Sharing::Frozen,
             1 => Sharing::Writable,
-            _ => return Err(reader.malformed("an unknown kind of sharing")),
+            _ => return None,
         };
-        let offset = reader.get::<usize>()?.saturating_mul(64);
-        Ok(Self { slot: tagged >> 2, offset, len: reader.get()?, sharing })
+        Some(Self { slot: tagged >> 2, offset: lines.saturating_mul(64), len, sharing })
     }
 
-    #[inline]
+    #[inline(always)]
+    fn lies_in(&self, segment: &Segment) -> bool {
+        self.slot < segment.ledger.slots()
+            && self.offset.saturating_add(self.len) <= segment.backing.size
+    }
+
     pub(crate) fn check(&self, segment: &Segment) -> Result<()> {
-        let size = segment.backing.size;
-        if self.slot < segment.ledger.slots() && self.offset.saturating_add(self.len) <= size {
+        if self.lies_in(segment) {
             return Ok(());
         }
+        let size = segment.backing.size;
         Err(Error::malformed("loan", format!("{self:?} is outside its segment of {size} bytes")))
     }
 
     /// The storage of a checked loan whose hold `lease` has just counted.
-    #[inline]
-    pub(crate) fn into_storage(self, lease: Arc<Lease>) -> Storage {
+    #[inline(always)]
+    pub(crate) fn into_storage(self, lease: Arc<Lease>, now: Generation) -> Storage {
         let home = Home::Received { lease, slot: self.slot };
-        Storage::new(Block::new(home, self.offset, self.len), self.sharing)
+        Storage::new(Block::new(home, self.offset, self.len, now), self.sharing)
     }
 }
 
@@ -164,17 +222,22 @@ impl Grant {
     }
 
     /// Counts a hold for the receiver. Deliver the loan once, or [`Grant::revoke`] it.
-    #[inline]
     pub fn lend(&mut self, storage: &Storage) -> Result<Loan> {
-        let (segment, slot) = held_in(storage)?;
-        let is_ours = segment.ledger.id == self.segment.0 && slot < self.slots;
+        self.try_lend(Lendable::of(storage)?)
+            .ok_or_else(|| Error::invalid("grant", "it belongs to another segment or process"))
+    }
+
+    /// Like [`Grant::lend`], without the reason.
+    #[inline(always)]
+    pub fn try_lend(&mut self, Lendable { segment, loan }: Lendable<'_>) -> Option<Loan> {
+        let is_ours = segment.ledger.id == self.segment.0 && loan.slot < self.slots;
         if !is_ours || !self.generation.is_current() {
-            return Err(Error::invalid("grant", "it belongs to another segment or process"));
+            return None;
         }
-        self.map.cell(slot).grant();
+        self.map.cell(loan.slot).grant();
         Step::Granted.reached();
-        segment.ledger.row(slot).announce(self.column);
-        Ok(Loan::of(storage, slot))
+        segment.ledger.row(loan.slot).announce(self.column);
+        Some(loan)
     }
 
     /// Points `hint` at the count that tells when `loan` has come back.
@@ -239,15 +302,27 @@ impl Intake {
     }
 
     /// Turns a loan into storage. Accept each loan once.
-    #[inline]
     pub fn accept(&self, loan: Loan) -> Result<Storage> {
         if !self.generation.is_current() {
             return Err(Error::Inherited { what: "lease" });
         }
         loan.check(&self.lease.segment)?;
+        Ok(self.accept_checked(loan))
+    }
+
+    /// Turns a loan into a tensor, unless anything is wrong with it or with `view`.
+    #[inline(always)]
+    pub fn try_accept(&self, loan: Loan, view: Compact) -> Option<Tensor> {
+        let is_sound = self.generation.is_current() && loan.lies_in(&self.lease.segment);
+        let dims = view.fit(loan.len).filter(|_| is_sound)?;
+        Some(Tensor::fitted(self.accept_checked(loan), view.dtype, dims))
+    }
+
+    #[inline(always)]
+    fn accept_checked(&self, loan: Loan) -> Storage {
         self.lease.accept(loan.slot);
         Step::Accepted.reached();
-        Ok(loan.into_storage(self.lease.clone()))
+        loan.into_storage(self.lease.clone(), self.generation)
     }
 }
 

@@ -10,9 +10,10 @@ mod loan;
 mod ticket;
 mod wire;
 
+pub use crate::tensor::Compact;
 pub use hint::Hint;
-pub use loan::{Grant, Intake, Loan, SegmentId};
-pub use wire::{Reader, WIRE_VERSION, Writer};
+pub use loan::{Grant, Intake, Lendable, Loan, SegmentId};
+pub use wire::{Reader, WIRE_VERSION, Window, Writer};
 
 pub(crate) use loan::held_in;
 pub(crate) use ticket::Ticket;

@@ -7,33 +7,73 @@ pub const WIRE_VERSION: u32 = 1;
 
 /// Appends wire primitives.
 pub trait Writer {
+    /// Appends a byte as it is.
+    fn put_byte(&mut self, byte: u8);
+
     /// Appends a number.
-    fn put(&mut self, number: u64);
+    #[inline(always)]
+    fn put(&mut self, mut number: u64) {
+        while number >= 0x80 {
+            self.put_byte(number as u8 | 0x80);
+            number >>= 7;
+        }
+        self.put_byte(number as u8);
+    }
+
     /// Appends a size or count.
-    fn put_size(&mut self, size: usize);
+    #[inline(always)]
+    fn put_size(&mut self, size: usize) {
+        self.put(size as u64);
+    }
+
     /// Appends bytes after their length.
-    fn put_bytes(&mut self, bytes: &[u8]);
+    fn put_bytes(&mut self, bytes: &[u8]) {
+        self.put_size(bytes.len());
+        bytes.iter().for_each(|&byte| self.put_byte(byte));
+    }
 }
 
 impl Writer for Vec<u8> {
     #[inline]
-    fn put(&mut self, mut number: u64) {
-        while number >= 0x80 {
-            self.push(number as u8 | 0x80);
-            number >>= 7;
-        }
-        self.push(number as u8);
-    }
-
-    #[inline]
-    fn put_size(&mut self, size: usize) {
-        self.put(size as u64);
+    fn put_byte(&mut self, byte: u8) {
+        self.push(byte);
     }
 
     #[inline]
     fn put_bytes(&mut self, bytes: &[u8]) {
         self.put_size(bytes.len());
         self.extend_from_slice(bytes);
+    }
+}
+
+/// Room for up to twelve numbers, in which a byte needs no check.
+#[derive(Debug)]
+pub struct Window<'a> {
+    room: &'a mut [u8; Window::LEN],
+    used: usize,
+}
+
+impl Window<'_> {
+    const LEN: usize = 128;
+
+    /// Appends what `write` puts in a window.
+    #[inline(always)]
+    pub fn append(bytes: &mut Vec<u8>, write: impl FnOnce(&mut Window<'_>)) {
+        let start = bytes.len();
+        bytes.extend_from_slice(&[0; Self::LEN]);
+        let mut window = Window { room: bytes.last_chunk_mut().expect("just added"), used: 0 };
+        write(&mut window);
+        let used = window.used;
+        debug_assert!(used <= Self::LEN);
+        bytes.truncate(start + used);
+    }
+}
+
+impl Writer for Window<'_> {
+    #[inline(always)]
+    fn put_byte(&mut self, byte: u8) {
+        self.room[self.used % Self::LEN] = byte;
+        self.used += 1;
     }
 }
 
@@ -52,35 +92,39 @@ impl<'a> Reader<'a> {
     }
 
     /// An error about these bytes.
-    #[cold]
+    // Built in place, so that the compiler knows an error from a success and keeps the latter in
+    // registers.
+    #[inline(always)]
     pub fn malformed(&self, reason: impl ToString) -> Error {
-        Error::malformed(self.what, reason)
+        Error::Malformed { what: self.what, reason: spell_out(reason) }
     }
 
     /// Reads a number that must fit in `T`.
-    #[inline]
+    #[inline(always)]
     pub fn get<T: TryFrom<u64>>(&mut self) -> Result<T> {
-        if let [byte @ 0..0x80, rest @ ..] = self.rest
-            && let Ok(number) = T::try_from(u64::from(*byte))
-        {
-            self.rest = rest;
-            return Ok(number);
-        }
-        let mut number = 0;
-        for (index, &byte) in self.rest.iter().enumerate().take(10) {
-            number |= u64::from(byte & 0x7f) << (7 * index);
-            if byte < 0x80 {
-                self.rest = &self.rest[index + 1..];
-                let fits = T::try_from(number).ok().filter(|_| index < 9 || byte <= 1);
-                return fits.ok_or_else(|| self.malformed("a number is out of range"));
+        let before = self.rest;
+        self.try_get().ok_or_else(|| self.malformed(why_no_number(before)))
+    }
+
+    /// Like [`Reader::get`], without the reason.
+    #[inline(always)]
+    pub fn try_get<T: TryFrom<u64>>(&mut self) -> Option<T> {
+        let mut number = u64::from(*self.rest.split_off_first()?);
+        let (mut last, mut shift) = (number, 0);
+        while last >= 0x80 {
+            (last, shift) = (u64::from(*self.rest.split_off_first()?), shift + 7);
+            if shift == 63 && last > 1 {
+                return None;
             }
+            // The one cancels the last byte's continuation bit.
+            number = number.wrapping_add(last.wrapping_sub(1) << shift);
         }
-        Err(self.malformed("it is truncated"))
+        T::try_from(number).ok()
     }
 
     /// Reads how many items follow. Each takes a byte at least, which bounds what a peer can make
     /// us allocate.
-    #[inline]
+    #[inline(always)]
     pub fn get_count(&mut self) -> Result<usize> {
         match self.get()? {
             count if count <= self.rest.len() => Ok(count),
@@ -130,5 +174,19 @@ impl<'a> Reader<'a> {
             0 => Ok(()),
             left => Err(self.malformed(format!("{left} bytes are left over"))),
         }
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn spell_out(reason: impl ToString) -> String {
+    reason.to_string()
+}
+
+#[cold]
+fn why_no_number(bytes: &[u8]) -> &'static str {
+    match bytes.len() < 10 && bytes.iter().all(|&byte| byte >= 0x80) {
+        true => "it is truncated",
+        false => "a number is out of range",
     }
 }
