@@ -16,11 +16,24 @@ use crate::wait::Patience;
 use crate::{Connection, Error, Options, Result};
 
 /// Listens at `path` with the default [`Options`].
+///
+/// ```
+/// use storage_channel::{Message, connect, listen};
+///
+/// let path = std::env::temp_dir().join(format!("frames-{}.sock", std::process::id()));
+/// let listener = listen(&path)?;
+///
+/// // In another program:
+/// connect(&path)?.send(&Message::new("hello", []))?;
+///
+/// assert_eq!(listener.accept()?.recv()?.payload, b"hello");
+/// # Ok::<(), storage_channel::Error>(())
+/// ```
 pub fn listen(path: impl AsRef<Path>) -> Result<Listener> {
     Options::new().listen(path)
 }
 
-/// Connects to the listener at `path` with the default [`Options`].
+/// Connects to the listener at `path` with the default [`Options`]. [`listen`] has an example.
 pub fn connect(path: impl AsRef<Path>) -> Result<Connection> {
     Options::new().connect(path)
 }
@@ -128,7 +141,7 @@ impl Listener {
 
     /// A descriptor that is readable while a connection is waiting.
     pub fn poll_fd(&self) -> Result<BorrowedFd<'_>> {
-        self.socket.get().map_err(|_| storage_core::Error::Inherited { what: "listener" }.into())
+        self.socket.get().map_err(|_| storage_core::Error::inherited("listener").into())
     }
 
     /// The absolute path of the socket.

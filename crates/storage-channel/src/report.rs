@@ -17,6 +17,8 @@ pub struct Copied {
     /// Its position in the message.
     pub tensor: usize,
     /// The size of the copy.
+    pub nbytes: usize,
+    #[doc(hidden)]
     pub bytes: usize,
     /// Why it could not be lent.
     pub reason: String,

@@ -11,13 +11,14 @@ use smallvec::SmallVec;
 use crate::backend::backend;
 use crate::faults::Fault;
 use crate::lease::Lease;
-use crate::pool::{Heap, Span};
+use crate::pool::Issued;
 use crate::process::{Backoff, Generation, lock, schedule, schedule_blocking};
 use crate::recycled::{Recyclable, Recycled, Spares};
 use crate::segment::Backing;
 use crate::{Error, Result, Stream};
 
 /// What keeps a block's bytes, and who is told when it is dropped.
+#[derive(Clone)]
 pub(crate) enum Home {
     /// Memory that cannot leave this process.
     Private(Arc<Backing>),
@@ -25,11 +26,7 @@ pub(crate) enum Home {
         lease: Arc<Lease>,
         slot: u32,
     },
-    Pooled {
-        lease: Arc<Lease>,
-        heap: Arc<Heap>,
-        span: Span,
-    },
+    Pooled(Issued),
 }
 
 impl Home {
@@ -37,7 +34,9 @@ impl Home {
     fn backing(&self) -> &Backing {
         match self {
             Self::Private(backing) => backing,
-            Self::Received { lease, .. } | Self::Pooled { lease, .. } => &lease.segment.backing,
+            Self::Received { lease, .. } | Self::Pooled(Issued { lease, .. }) => {
+                &lease.segment.backing
+            }
         }
     }
 
@@ -47,20 +46,7 @@ impl Home {
             Self::Private(_) => {}
             Self::Received { .. } if Fault::NeverRelease.is_planted() => {}
             Self::Received { lease, slot } => lease.release(*slot),
-            Self::Pooled { lease, heap, span } => {
-                lease.release(span.slot);
-                heap.give_back(*span);
-            }
-        }
-    }
-
-    fn duplicate(&self) -> Self {
-        match self {
-            Self::Private(backing) => Self::Private(backing.clone()),
-            Self::Received { lease, slot } => Self::Received { lease: lease.clone(), slot: *slot },
-            Self::Pooled { lease, heap, span } => {
-                Self::Pooled { lease: lease.clone(), heap: heap.clone(), span: *span }
-            }
+            Self::Pooled(issued) => issued.release(),
         }
     }
 }
@@ -102,13 +88,19 @@ impl Block {
         })
     }
 
+    #[inline(always)]
+    pub fn pooled(issued: Issued, len: usize) -> BlockRef {
+        let (offset, generation) = (issued.span.offset, issued.generation());
+        Self::new(Home::Pooled(issued), offset, len, generation)
+    }
+
     /// The lease and slot that count this block.
     #[inline]
     pub fn hold(&self) -> Option<(&Arc<Lease>, u32)> {
         match &self.home {
             Home::Private(_) => None,
             Home::Received { lease, slot } => Some((lease, *slot)),
-            Home::Pooled { lease, span, .. } => Some((lease, span.slot)),
+            Home::Pooled(Issued { lease, span, .. }) => Some((lease, span.slot)),
         }
     }
 
@@ -169,7 +161,7 @@ impl Block {
         if fences.is_empty() && unfenced.is_empty() {
             return self.home.release();
         }
-        let (home, mut pauses) = (self.home.duplicate(), Backoff::default());
+        let (home, mut pauses) = (self.home.clone(), Backoff::default());
         let must_block = !unfenced.is_empty();
         let task = move || {
             for stream in unfenced.drain(..) {

@@ -127,6 +127,21 @@ impl Error {
         Self::Unavailable { name: name.to_string(), reason: reason.to_string() }
     }
 
+    /// An [`Error::NoDevice`].
+    pub fn no_device(name: impl ToString, reason: impl ToString) -> Self {
+        Self::NoDevice { name: name.to_string(), reason: reason.to_string() }
+    }
+
+    /// An [`Error::Inherited`].
+    pub fn inherited(what: &'static str) -> Self {
+        Self::Inherited { what }
+    }
+
+    /// An [`Error::Version`], from this process's [`WIRE_VERSION`](crate::WIRE_VERSION).
+    pub fn version(theirs: u32) -> Self {
+        Self::Version { ours: crate::version::WIRE_VERSION, theirs }
+    }
+
     /// An [`Error::NotLendable`].
     pub fn not_lendable(reason: impl ToString) -> Self {
         Self::NotLendable { reason: reason.to_string() }

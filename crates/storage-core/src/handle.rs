@@ -41,6 +41,7 @@ impl Handle {
     }
 
     /// Like [`Handle::export`], by the best route against which `allow` gives no reason.
+    #[doc(hidden)]
     pub fn export_where<'a>(
         storages: impl IntoIterator<Item = &'a Storage>,
         allow: impl Fn(Device, &dyn Route) -> Result<()>,
@@ -48,7 +49,8 @@ impl Handle {
         Self::export_with(storages, |segment| export_by_best_route(segment, &allow))
     }
 
-    /// Like [`Handle::export`], by one route and for a process whose facts for it are `importer`.
+    /// Like [`Handle::export`], by one route and for a process whose identity for it is `importer`.
+    #[doc(hidden)]
     pub fn export_by<'a>(
         storages: impl IntoIterator<Item = &'a Storage>,
         route: &dyn Route,
@@ -74,7 +76,7 @@ impl Handle {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(new) => {
                     let (route, exported) = export(segment)?;
-                    let (offer, claim) = segment.ledger.offer()?;
+                    let (offer, claim) = segment.offers.open(&segment.ledger)?;
                     Ticket::write(
                         segment,
                         claim,

@@ -46,6 +46,7 @@ mod tensor;
 pub mod transport;
 #[doc(hidden)]
 pub mod util;
+mod version;
 
 pub use device::{Device, Stream, Uuid};
 pub use dtype::{DType, Element};
@@ -55,3 +56,4 @@ pub use pool::{Pool, PoolBuilder, PoolStats};
 pub use segment::{ProcessStats, process_stats};
 pub use storage::{Sharing, Storage, StorageId, StorageMut};
 pub use tensor::Tensor;
+pub use version::WIRE_VERSION;

@@ -5,7 +5,7 @@ use std::mem;
 use std::sync::{Arc, Mutex, Weak};
 
 use crate::backend::{Memory, Route};
-use crate::ledger::{Ledger, LedgerId};
+use crate::ledger::{Ledger, LedgerId, Offers};
 use crate::process::{Generation, delay_fork, lock};
 use crate::{Device, Uuid};
 
@@ -58,15 +58,21 @@ impl Drop for Backing {
 pub(crate) struct Segment {
     pub backing: Backing,
     pub ledger: Ledger,
+    pub offers: Offers,
     pub uuid: Uuid,
     /// How the segment came here. `None` in the process that made it.
     pub route: Option<Arc<dyn Route>>,
 }
 
 impl Segment {
-    /// Makes the segment findable by later imports.
-    pub fn publish(self) -> Arc<Self> {
-        let segment = Arc::new(self);
+    /// A segment that later imports can find.
+    pub fn publish(
+        backing: Backing,
+        ledger: Ledger,
+        uuid: Uuid,
+        route: Option<Arc<dyn Route>>,
+    ) -> Arc<Self> {
+        let segment = Arc::new(Self { backing, ledger, offers: Offers::default(), uuid, route });
         let _delay = delay_fork();
         lock(&SEGMENTS).insert(segment.ledger.id, Arc::downgrade(&segment));
         segment

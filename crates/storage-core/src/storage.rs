@@ -123,6 +123,18 @@ impl StorageMut {
     /// Takes over memory from elsewhere, such as [`SharedMemory`](crate::host::SharedMemory) or
     /// [`PrivateMemory`](crate::host::PrivateMemory). It is dropped after the last holder in any
     /// process has let go.
+    ///
+    /// ```
+    /// use storage_core::host::SharedMemory;
+    /// use storage_core::{Device, StorageMut};
+    ///
+    /// // Dropping a camera's guard would queue its buffer for the next frame.
+    /// let guard = Box::new("buffer 3");
+    /// let memory = SharedMemory::create(4096)?.with_owner(guard);
+    /// let frame = StorageMut::adopt(memory, Device::CPU)?.freeze();
+    /// assert_eq!(frame.len(), 4096);
+    /// # Ok::<(), storage_core::Error>(())
+    /// ```
     pub fn adopt(memory: impl Memory, device: Device) -> Result<Self> {
         Self::adopt_boxed(Box::new(memory), device)
     }
@@ -133,10 +145,10 @@ impl StorageMut {
             return Err(Error::invalid("adopted memory", "host memory must have a host address"));
         }
         let backing = Backing::new(memory, device, true);
-        if backing.memory().is_exportable() {
-            return Heap::adopt(backing).map(Self);
-        }
         let len = backing.size;
+        if backing.memory().is_exportable() {
+            return Ok(Self(Block::pooled(Heap::adopt(backing)?, len)));
+        }
         Ok(Self(Block::new(Home::Private(Arc::new(backing)), 0, len, Generation::current())))
     }
 
@@ -263,7 +275,7 @@ impl Storage {
     /// Waits until no other process holds the storage and no message or handle carries it.
     /// Returns false if `timeout` passes first. Only the process that allocated it can ask, and
     /// a copy that has come back to that process counts as a holder.
-    pub fn wait_until_returned(&self, timeout: Duration) -> Result<bool> {
+    pub fn wait_until_released(&self, timeout: Duration) -> Result<bool> {
         let Some((lease, slot)) = self.owners_hold()? else { return Ok(true) };
         let deadline = Instant::now().checked_add(timeout);
         let (mut scanner, mut pauses) = (Scanner::default(), Backoff::default());
@@ -274,6 +286,11 @@ impl Storage {
             scanner.forget_liveness();
         }
         Ok(true)
+    }
+
+    #[doc(hidden)]
+    pub fn wait_until_returned(&self, timeout: Duration) -> Result<bool> {
+        self.wait_until_released(timeout)
     }
 
     /// How many connections, unopened handles and other processes hold the storage just now. Only

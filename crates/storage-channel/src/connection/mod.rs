@@ -3,11 +3,12 @@
 //! | Module | Job |
 //! |---|---|
 //! | `end` | What the halves and the background threads share |
+//! | `link` | The socket, the rings, and waking |
 //! | `sender`, `receiver` | The public halves, and their waiting |
 //! | `outbound`, `inbound` | One attempt to send or receive |
 //! | `unused` | An end of a pair before its first use |
 //! | `holdings` | The byte capacity |
-//! | `packet` | Control packets |
+//! | `packet`, `record` | Control packets; the start of a record |
 //! | `substitutes`, `sources` | Copies in place of loans; where a record's storages come from |
 //! | `devices` | Routes, staged copies and stream order |
 //! | `watcher` | The thread that serves the sockets of idle ends |
@@ -16,9 +17,11 @@ mod devices;
 mod end;
 mod holdings;
 mod inbound;
+mod link;
 mod outbound;
 mod packet;
 mod receiver;
+mod record;
 mod sender;
 mod sources;
 mod substitutes;
@@ -27,7 +30,7 @@ mod watcher;
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use once_cell::sync::OnceCell;
@@ -35,11 +38,10 @@ use storage_core::process::{LocalFd, delay_fork};
 use storage_core::{Device, Stream};
 
 pub use devices::STAGED_ROUTE;
-use end::End;
 pub(crate) use packet::refuse;
 pub use receiver::Receiver;
 pub use sender::Sender;
-use unused::Unused;
+use unused::{Halves, Unused, start};
 
 use crate::{Error, Message, Options, Receipt, Result, RouteReport, envelope, socket};
 
@@ -63,8 +65,6 @@ pub struct Connection {
     unused: Option<Arc<Unused>>,
 }
 
-type Halves = (Sender, Receiver);
-
 impl Options {
     /// Two connected ends. While a process has a copy of an unused end, the other end cannot see
     /// it closed, so drop the ends that you have passed on.
@@ -79,10 +79,15 @@ impl Options {
     }
 
     /// The end of a pair that [`Connection::unused_fd`] gave, perhaps in another process.
-    pub fn open_fd(&self, fd: OwnedFd) -> Result<Connection> {
+    pub fn open_connection(&self, fd: OwnedFd) -> Result<Connection> {
         self.check()?;
         socket::check(fd.as_fd(), "descriptor")?;
         Ok(Connection::unused(Unused::new(fd, self)))
+    }
+
+    #[doc(hidden)]
+    pub fn open_fd(&self, fd: OwnedFd) -> Result<Connection> {
+        self.open_connection(fd)
     }
 }
 
@@ -92,7 +97,7 @@ impl Connection {
         options: &Options,
         socket: impl FnOnce() -> Result<LocalFd>,
     ) -> Result<Self> {
-        let halves = start(options, Weak::new(), socket)?;
+        let halves = start(options, None, socket)?;
         Ok(Self { halves: OnceCell::with_value(halves), unused: None })
     }
 
@@ -112,7 +117,7 @@ impl Connection {
     }
 
     /// A descriptor that stands for this end of a pair, to pass to another process, which calls
-    /// [`Options::open_fd`]. It is close-on-exec. An end that has been used has none.
+    /// [`Options::open_connection`]. It is close-on-exec. An end that has been used has none.
     pub fn unused_fd(&self) -> Result<OwnedFd> {
         let reason = "only an end of a pair that has not been used yet can be passed on";
         let fd = self.unused.as_ref().and_then(|unused| unused.expose());
@@ -210,15 +215,6 @@ impl Connection {
             receiver.close();
         }
     }
-}
-
-fn start(
-    options: &Options,
-    sibling: Weak<Unused>,
-    socket: impl FnOnce() -> Result<LocalFd>,
-) -> Result<Halves> {
-    let end = End::start(options, socket)?;
-    Ok((Sender::new(end.clone(), sibling), Receiver::new(end)))
 }
 
 impl fmt::Debug for Connection {

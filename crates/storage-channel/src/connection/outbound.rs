@@ -2,27 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::mem;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use storage_core::faults::Step;
 use storage_core::process::delay_fork;
 use storage_core::transport::{Compact, Grant, Hint, Lendable, Loan, SegmentId, Window, Writer};
-use storage_core::{Device, Error as CoreError, Pool, Sharing, Storage, Tensor};
+use storage_core::{Device, Error as CoreError, Sharing, Storage, Tensor};
 
 use super::devices::routing::Routing;
-use super::devices::signals::Signal;
-use super::end::End;
 use super::holdings::Holdings;
+use super::link::Link;
 use super::packet::Packet;
+use super::record::{FLAG_BITS, HAS_DEVICE_PART, SPILLED, Signal};
 use super::substitutes::{Substitute, Substitutes};
 use crate::ring::{Progress, cells_for};
-use crate::{Error, Limit, Message, Result, codec, socket};
-
-/// In a record's first number, below the count of packets that it needs.
-pub(super) const SPILLED: u64 = 1;
-pub(super) const HAS_DEVICE_PART: u64 = 2;
-pub(super) const FLAG_BITS: u32 = 2;
+use crate::{Error, Limit, Message, Result, codec};
 
 /// The bytes of a scalar's name, loan and view.
 const SHORTEST_ENTRY: usize = 6;
@@ -44,38 +38,40 @@ pub(super) struct Outbound {
     has_greeted: bool,
     /// With the number by which the peer knows the segment.
     grants: BTreeMap<SegmentId, (u64, Grant)>,
-    packets_sent: u64,
-    transfers: u64,
     /// The loans of the attempt in progress.
     loans: Vec<(SegmentId, Loan)>,
     /// Kept only under a byte capacity.
     holdings: Holdings,
     record: Vec<u8>,
-    pool: Option<Pool>,
+    routing: Arc<Routing>,
 }
 
 impl Outbound {
+    pub fn new(routing: Arc<Routing>) -> Self {
+        Self { routing, ..Self::default() }
+    }
+
     /// Sends the usual message, which needs no preparation: it fits in the ring, and its tensors
     /// are in host segments that the peer has. Otherwise does nothing, and returns false.
     #[inline(always)]
-    pub fn try_send_usual(&mut self, end: &End, message: &Message) -> bool {
+    pub fn try_send_usual(&mut self, link: &Link, message: &Message) -> bool {
         let Message { tensors, payload, .. } = message;
         if !self.has_greeted
             || payload.len() + tensors.len() * SHORTEST_ENTRY > LONGEST_USUAL_RECORD
-            || end.options.byte_capacity.is_some()
-            || end.is_output_over()
-            || end.routing.moves_host(&end.options)
+            || link.options.byte_capacity.is_some()
+            || link.is_output_over()
+            || self.routing.moves_host(&link.options)
         {
             return false;
         }
         self.record.clear();
         Window::append(&mut self.record, |window| {
-            window.put(self.packets_sent << FLAG_BITS);
+            window.put(link.packets_sent() << FLAG_BITS);
             codec::write_start(message, window);
         });
-        let lent = if tensors.is_empty() { 0 } else { self.lend_known(&end.last_lent, tensors) };
+        let lent = if tensors.is_empty() { 0 } else { self.lend_known(&link.last_lent, tensors) };
         let cells = cells_for(self.record.len() + payload.len());
-        if lent < tensors.len() || self.room(end, cells) != Some(true) {
+        if lent < tensors.len() || self.room(link, cells) != Some(true) {
             self.revoke_known(&tensors[..lent]);
             return false;
         }
@@ -83,7 +79,7 @@ impl Outbound {
             self.record.extend_from_slice(payload);
         }
         Step::RecordComposed.reached();
-        self.written = end.out_ring.get().write(self.written, &mut self.record);
+        self.written = link.out_ring.get().write(self.written, &mut self.record);
         true
     }
 
@@ -131,21 +127,21 @@ impl Outbound {
     /// Sends the whole message, or nothing of it, without waiting for the peer. False if it needs
     /// substitutes first.
     #[inline]
-    pub fn try_send(&mut self, end: &Arc<End>, draft: &mut Draft<'_>) -> Result<bool> {
-        if end.is_output_over() {
-            return Err(end.last_error());
+    pub fn try_send(&mut self, link: &Arc<Link>, draft: &mut Draft<'_>) -> Result<bool> {
+        if link.is_output_over() {
+            return Err(link.last_error());
         }
         if !self.has_greeted {
-            end.flush()?;
+            link.flush()?;
             self.has_greeted = true;
         }
-        if self.room(end, 1).is_none() {
-            return Err(Error::Full(Limit::Messages(end.options.capacity)));
+        if self.room(link, 1).is_none() {
+            return Err(Error::Full(Limit::Messages(link.options.capacity)));
         }
         let mut record = mem::take(&mut self.record);
-        let is_whole = self.compose(end, draft, &mut record).inspect_err(|_| self.revoke())?;
+        let is_whole = self.compose(link, draft, &mut record).inspect_err(|_| self.revoke())?;
         match is_whole {
-            true => self.written = end.out_ring.get().write(self.written, &mut record),
+            true => self.written = link.out_ring.get().write(self.written, &mut record),
             false => self.revoke(),
         }
         self.loans.clear();
@@ -154,18 +150,18 @@ impl Outbound {
     }
 
     /// The reader's progress, while that leaves no room.
-    pub fn progress_if_full(&self, end: &End) -> Option<Progress> {
-        (self.written.ahead_of(self.consumed).0 >= end.options.capacity).then_some(self.consumed)
+    pub fn progress_if_full(&self, link: &Link) -> Option<Progress> {
+        (self.written.ahead_of(self.consumed).0 >= link.options.capacity).then_some(self.consumed)
     }
 
     /// `None` at the capacity; otherwise whether `cells` fit. One cell is set aside for every
     /// message that the capacity still allows, so large records never lower it.
     #[inline(always)]
-    fn room(&mut self, end: &End, cells: usize) -> Option<bool> {
-        let ring = end.out_ring.get();
+    fn room(&mut self, link: &Link, cells: usize) -> Option<bool> {
+        let ring = link.out_ring.get();
         let judge = |consumed| {
             let (unread, used) = self.written.ahead_of(consumed);
-            let to_come = end.options.capacity.checked_sub(unread + 1)?;
+            let to_come = link.options.capacity.checked_sub(unread + 1)?;
             Some(used + cells + to_come <= ring.cell_count())
         };
         if judge(self.consumed) == Some(true) {
@@ -179,35 +175,36 @@ impl Outbound {
     #[inline]
     fn compose(
         &mut self,
-        end: &Arc<End>,
+        link: &Arc<Link>,
         draft: &mut Draft<'_>,
         record: &mut Vec<u8>,
     ) -> Result<bool> {
         let has_device_part = !draft.signals.is_empty() || draft.substitutes.any_staged();
         let flags = if has_device_part { HAS_DEVICE_PART } else { 0 };
-        let announced = self.packets_sent;
+        let announced = link.packets_sent();
         record.clear();
         record.put(announced << FLAG_BITS | flags);
         let mut head = record.len();
         if has_device_part {
             Signal::write_all(&draft.signals, record);
         }
-        self.write_head(end, draft, record)?;
+        self.write_head(link, draft, record)?;
         if !draft.substitutes.wanted.is_empty() {
             return Ok(false);
         }
-        if self.packets_sent != announced {
+        let packets = link.packets_sent();
+        if packets != announced {
             let mut start = Vec::new();
-            start.put(self.packets_sent << FLAG_BITS | flags);
+            start.put(packets << FLAG_BITS | flags);
             record.splice(..head, start.iter().copied());
             head = start.len();
         }
         let payload = &draft.message.payload;
-        if self.room(end, cells_for(record.len() + payload.len())) == Some(true) {
-            self.check_byte_capacity(end)?;
+        if self.room(link, cells_for(record.len() + payload.len())) == Some(true) {
+            self.check_byte_capacity(link)?;
             record.extend_from_slice(payload);
         } else {
-            *record = self.spill(end, flags, &record[head..], payload)?;
+            *record = self.spill(link, flags, &record[head..], payload)?;
         }
         Step::RecordComposed.reached();
         Ok(true)
@@ -216,12 +213,12 @@ impl Outbound {
     #[inline]
     fn write_head(
         &mut self,
-        end: &Arc<End>,
+        link: &Arc<Link>,
         draft: &mut Draft<'_>,
         record: &mut Vec<u8>,
     ) -> Result<()> {
         let Draft { message, substitutes, .. } = draft;
-        let moves_host = end.routing.moves_host(&end.options);
+        let moves_host = self.routing.moves_host(&link.options);
         codec::write_start(message, record);
         substitutes.wanted.clear();
         for (position, tensor) in message.tensors.iter().enumerate() {
@@ -229,7 +226,7 @@ impl Outbound {
                 None if moves_host && tensor.device().is_host() => {
                     substitutes.wanted.push((position, "cpu is mapped to another device".into()));
                 }
-                None => match self.lend(end, tensor.storage(), record) {
+                None => match self.lend(link, tensor.storage(), record) {
                     Ok(()) => codec::write_view(tensor, false, record),
                     Err(Error::Storage(CoreError::NotLendable { reason })) => {
                         substitutes.wanted.push((position, reason));
@@ -237,7 +234,7 @@ impl Outbound {
                     Err(error) => return Err(error),
                 },
                 Some(Substitute::Host(copy)) => {
-                    self.lend(end, copy.storage(), record)?;
+                    self.lend(link, copy.storage(), record)?;
                     codec::write_view(copy, true, record);
                 }
                 Some(Substitute::Staged(transfer)) => {
@@ -255,35 +252,31 @@ impl Outbound {
     #[cold]
     fn spill(
         &mut self,
-        end: &Arc<End>,
+        link: &Arc<Link>,
         flags: u64,
         head: &[u8],
         payload: &[u8],
     ) -> Result<Vec<u8>> {
-        let block = self.pool(end).allocate(head.len() + payload.len())?.share_writable();
+        let block = link.pool().allocate(head.len() + payload.len())?.share_writable();
         let (mut name, mut record) = (Vec::new(), Vec::new());
-        self.lend(end, &block, &mut name)?;
-        self.check_byte_capacity(end)?;
+        self.lend(link, &block, &mut name)?;
+        self.check_byte_capacity(link)?;
         block.write(0, head)?;
         block.write(head.len(), payload)?;
-        record.put(self.packets_sent << FLAG_BITS | flags | SPILLED);
+        record.put(link.packets_sent() << FLAG_BITS | flags | SPILLED);
         record.put_size(head.len());
         record.put_size(payload.len());
         record.extend(name);
         Ok(record)
     }
 
-    pub fn pool(&mut self, end: &End) -> &Pool {
-        self.pool.get_or_insert_with(|| end.options.pool.clone().unwrap_or_else(Pool::host))
-    }
-
     /// Counts the peer's hold on `storage`, and appends its name.
     #[inline]
-    fn lend(&mut self, end: &Arc<End>, storage: &Storage, record: &mut Vec<u8>) -> Result<()> {
+    fn lend(&mut self, link: &Arc<Link>, storage: &Storage, record: &mut Vec<u8>) -> Result<()> {
         let segment = SegmentId::of(storage)?;
         let (number, grant) = match self.grants.get_mut(&segment) {
             Some(known) => known,
-            None => self.introduce(end, segment, storage)?,
+            None => self.introduce(link, segment, storage)?,
         };
         let loan = grant.lend(storage)?;
         record.put(*number << 1);
@@ -296,46 +289,28 @@ impl Outbound {
     #[cold]
     fn introduce(
         &mut self,
-        end: &Arc<End>,
+        link: &Arc<Link>,
         id: SegmentId,
         storage: &Storage,
     ) -> Result<&mut (u64, Grant)> {
         let agreement = match storage.device() {
             Device::CPU => Routing::host()?,
-            device => end.routing.agreement(device, end)?,
+            device => self.routing.agreement(device, link)?,
         };
         let _delay = delay_fork();
         let (mut ticket, mut descriptors) = (Vec::new(), Vec::new());
         let grant = agreement.first_that_works(|route, importer| {
-            let on_stale = Arc::downgrade(&end.request_upkeep);
+            let on_stale = Arc::downgrade(&link.request_upkeep);
             Grant::open(storage, route, Some(importer), on_stale, (&mut ticket, &mut descriptors))
         })?;
         Step::GrantOpened.reached();
-        let sent = self.send_numbered(end, &Packet::Segment { ticket: &ticket }, &descriptors);
+        let sent = link.send_numbered(&Packet::Segment { ticket: &ticket }, &descriptors);
         let number = sent.inspect_err(|_| grant.withdraw(storage))?;
         Step::TicketSent.reached();
         if grant.is_stale() {
-            (end.request_upkeep)();
+            (link.request_upkeep)();
         }
         Ok(self.grants.entry(id).or_insert((number, grant)))
-    }
-
-    /// Sends a packet that later records depend on, and returns its number.
-    pub fn send_numbered(
-        &mut self,
-        end: &End,
-        packet: &Packet<'_>,
-        descriptors: &[OwnedFd],
-    ) -> Result<u64> {
-        end.flush()?;
-        socket::send(end.socket.get()?, &packet.to_bytes(), descriptors)?;
-        self.packets_sent += 1;
-        Ok(self.packets_sent - 1)
-    }
-
-    pub fn new_transfer(&mut self) -> u64 {
-        self.transfers += 1;
-        self.transfers
     }
 
     #[cold]
@@ -348,20 +323,21 @@ impl Outbound {
     }
 
     #[inline]
-    fn check_byte_capacity(&mut self, end: &End) -> Result<()> {
-        let Some(limit) = end.options.byte_capacity else { return Ok(()) };
+    fn check_byte_capacity(&mut self, link: &Link) -> Result<()> {
+        let Some(limit) = link.options.byte_capacity else { return Ok(()) };
         let loans = self.loans.iter().map(|(segment, loan)| (self.grants[segment].0, *loan));
         self.holdings.admit(loans, limit, self.grants.values())
     }
 
     /// Has the peer forget the segments that this process is done with.
-    pub fn tend(&mut self, end: &End) {
-        if end.is_output_over() {
-            (self.grants, self.holdings, self.pool) = Default::default();
+    pub fn tend(&mut self, link: &Link) {
+        if link.is_output_over() {
+            (self.grants, self.holdings) = Default::default();
+            link.drop_pool();
             return;
         }
         for (_, (segment, grant)) in self.grants.extract_if(.., |_, (_, grant)| grant.is_stale()) {
-            end.post(&Packet::Forget { segment, after: self.written.records }, Vec::new());
+            link.post(&Packet::Forget { segment, after: self.written.records }, Vec::new());
             self.holdings.retire(segment, grant);
         }
         self.holdings.recount(self.grants.values());

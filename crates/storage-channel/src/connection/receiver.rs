@@ -9,7 +9,8 @@ use std::time::Duration;
 use storage_core::process::lock;
 use storage_core::{Device, Stream};
 
-use super::end::{Bell, End};
+use super::end::End;
+use super::link::Bell;
 use super::packet::Packet;
 use crate::ring::Sleepers;
 use crate::wait::{Patience, Spinner};
@@ -86,7 +87,7 @@ impl Receiver {
 
     #[inline]
     fn try_fill(&self, message: &mut Message, streams: &[(Device, Stream)]) -> Result<bool> {
-        lock(&self.end.inbound).try_recv(&self.end, streams, message)
+        lock(&self.end.inbound).try_recv(&self.end.link, streams, message)
     }
 
     /// Waits up to `timeout` for a message, then skips to the newest and releases those before it.
@@ -125,7 +126,7 @@ impl Receiver {
         let end = &self.end;
         loop {
             let (events, is_over) = (end.events.load(Acquire), end.is_input_over());
-            lock(&end.inbound).pump(end)?;
+            lock(&end.inbound).pump(&end.link)?;
             if is_over || end.in_ring.get().is_some() {
                 return Ok(true);
             }
@@ -178,7 +179,7 @@ impl Receiver {
         let for_peer = rung.try_clone().map_err(|cause| Error::os("dup", cause))?;
         let bell = end.bell.get_or_init(|| Bell { heard, rung });
         end.post(&Packet::Bell, vec![for_peer]);
-        inbound.tend(end);
+        inbound.tend(&end.link);
         Ok(bell.heard.as_fd())
     }
 
@@ -186,7 +187,7 @@ impl Receiver {
     pub fn close(&self) {
         let end = &self.end;
         if end.check_owner().is_ok() && !end.receiver_closed.swap(true, Release) {
-            lock(&end.inbound).tend(end);
+            lock(&end.inbound).tend(&end.link);
             end.wake_local();
         }
     }

@@ -10,25 +10,31 @@ use storage_core::faults::Step;
 use storage_core::process::{Backoff, lock};
 use storage_core::{Device, Stream};
 
-use super::devices::signals::Signal;
 use super::end::End;
 use super::outbound::Draft;
 use super::packet::Packet;
+use super::record::Signal;
 use super::substitutes::Substitutes;
-use super::unused::Unused;
 use crate::ring::Sleepers;
 use crate::wait::{Patience, Spinner};
 use crate::{Error, Limit, Message, Receipt, Result, RouteReport};
+
+/// The other end of a pair, while it is in this process and unused.
+pub(super) trait Sibling: Send + Sync {
+    /// Lets it answer, unless another process could. Otherwise a thread that has both ends would
+    /// wait for itself.
+    fn start_if_private(&self) -> Result<()>;
+}
 
 /// The sending half of a [`Connection`](crate::Connection). Dropping it ends the stream.
 pub struct Sender {
     end: Arc<End>,
     spinner: Spinner,
-    sibling: Weak<Unused>,
+    sibling: Option<Weak<dyn Sibling>>,
 }
 
 impl Sender {
-    pub(super) fn new(end: Arc<End>, sibling: Weak<Unused>) -> Self {
+    pub(super) fn new(end: Arc<End>, sibling: Option<Weak<dyn Sibling>>) -> Self {
         Self { spinner: Spinner::new(end.options.spin), end, sibling }
     }
 
@@ -88,7 +94,8 @@ impl Sender {
                 Err(error) => return Err(self.explain(error)),
             };
             if limit == Limit::Handshake {
-                self.sibling.upgrade().map_or(Ok(()), |sibling| sibling.start_if_private())?;
+                let sibling = self.sibling.as_ref().and_then(Weak::upgrade);
+                sibling.map_or(Ok(()), |sibling| sibling.start_if_private())?;
             }
             let left = patience.left().ok_or(Error::Full(limit))?;
             match limit {
@@ -115,8 +122,13 @@ impl Sender {
             draft.signals.extend(self.order_after(device, stream)?);
             unordered.pop();
         }
-        while !lock(&end.outbound).try_send(end, draft)? {
-            draft.substitutes.make(end, draft.message, patience)?;
+        while !lock(&end.outbound).try_send(&end.link, draft)? {
+            draft.substitutes.make(
+                &end.link,
+                (&end.routing, &end.stager),
+                draft.message,
+                patience,
+            )?;
         }
         Ok(())
     }
@@ -128,7 +140,7 @@ impl Sender {
             return Err(Error::Closed);
         }
         let signal = match end.options.device_events {
-            true => end.signals.record(end, device, stream)?,
+            true => end.signals.record(&end.link, &end.routing, device, stream)?,
             false => None,
         };
         if signal.is_none() {
@@ -143,7 +155,7 @@ impl Sender {
         if !matches!(error, Error::Closed) {
             return error;
         }
-        let _ = lock(&self.end.inbound).pump(&self.end);
+        let _ = lock(&self.end.inbound).pump(&self.end.link);
         self.end.last_error()
     }
 

@@ -6,9 +6,8 @@ use storage_core::transport::{Hint, Intake, Loan, Reader};
 use storage_core::util::zeroed;
 use storage_core::{Result, Sharing, Storage, Tensor};
 
-use super::devices::signals::Signal;
 use super::devices::worker::Worker;
-use super::outbound::{HAS_DEVICE_PART, SPILLED};
+use super::record::{HAS_DEVICE_PART, SPILLED, Signal};
 use crate::{Message, codec};
 
 #[derive(Default)]

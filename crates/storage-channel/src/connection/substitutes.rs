@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use storage_core::process::lock;
 use storage_core::{Device, Error as CoreError, Tensor};
 
-use super::devices::staging::Transfer;
-use super::end::End;
+use super::devices::routing::Routing;
+use super::devices::staging::{Stager, Transfer};
+use super::link::Link;
 use crate::wait::Patience;
 use crate::{Copied, Error, Message, Receipt, Result};
 
@@ -41,30 +41,35 @@ impl Substitutes {
     #[cold]
     pub fn make(
         &mut self,
-        end: &Arc<End>,
+        link: &Arc<Link>,
+        (routing, stager): (&Arc<Routing>, &Stager),
         message: &Message,
         patience: &mut Patience,
     ) -> Result<()> {
         for (position, reason) in std::mem::take(&mut self.wanted) {
-            if end.options.strict {
+            if link.options.strict {
                 return Err(CoreError::not_lendable(reason).into());
             }
             let tensor = &message.tensors[position];
-            let agreement = end.routing.agreement(tensor.device(), end)?;
+            let agreement = routing.agreement(tensor.device(), link)?;
             let substitute = match agreement.target()? {
                 host if host == Device::CPU.backend() => {
-                    let pool = lock(&end.outbound).pool(end).clone();
-                    Substitute::Host(tensor.copy_to(&pool)?)
+                    Substitute::Host(tensor.copy_to(&link.pool())?)
                 }
                 _ if tensor.nbytes() > agreement.staging_limit => {
                     let (size, limit) = (tensor.nbytes(), agreement.staging_limit);
                     let what = "bytes in one tensor for the pool on the peer's device";
                     return Err(Error::TooLarge { what, size, limit });
                 }
-                target => Substitute::Staged(end.stager.send(end, tensor, target, patience)?),
+                target => Substitute::Staged(stager.send(link, tensor, target, patience)?),
             };
-            let report =
-                Copied { tensor: position, bytes: tensor.nbytes(), reason, is_spare: false };
+            let report = Copied {
+                tensor: position,
+                nbytes: tensor.nbytes(),
+                bytes: tensor.nbytes(),
+                reason,
+                is_spare: false,
+            };
             self.made.insert(position, (substitute, report));
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! An end of a pair that this process has not used yet.
+//! Starting an end, and an end of a pair that this process has not used yet.
 
 use std::mem;
 use std::os::fd::{AsFd, OwnedFd};
@@ -8,8 +8,21 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use storage_core::process::{ForkHook, LocalFd, Registration, delay_fork, lock, on_fork};
 
-use super::{Halves, start};
+use super::end::End;
+use super::receiver::Receiver;
+use super::sender::{Sender, Sibling};
 use crate::{Error, Options, Result, envelope};
+
+pub(super) type Halves = (Sender, Receiver);
+
+pub(super) fn start(
+    options: &Options,
+    sibling: Option<Weak<dyn Sibling>>,
+    socket: impl FnOnce() -> Result<LocalFd>,
+) -> Result<Halves> {
+    let end = End::start(options, socket)?;
+    Ok((Sender::new(end.clone(), sibling), Receiver::new(end)))
+}
 
 enum State {
     Sealed(OwnedFd),
@@ -46,7 +59,7 @@ impl Unused {
     }
 
     fn start(&self, envelope: &OwnedFd) -> Result<Halves> {
-        let sibling = self.sibling.get().cloned().unwrap_or_default();
+        let sibling = self.sibling.get().map(|sibling| sibling.clone() as Weak<dyn Sibling>);
         start(&self.options, sibling, || envelope::open(envelope.as_fd()).map(LocalFd::new))
     }
 
@@ -63,17 +76,6 @@ impl Unused {
         }
     }
 
-    /// Lets the end answer its sibling, unless another process could. Otherwise a thread that has
-    /// both ends would wait for itself.
-    pub fn start_if_private(&self) -> Result<()> {
-        let _delay = delay_fork();
-        let mut state = lock(&self.state);
-        if let (State::Sealed(envelope), false) = (&*state, self.is_exposed.load(Relaxed)) {
-            *state = State::Started(Box::new(self.start(envelope)?));
-        }
-        Ok(())
-    }
-
     /// A copy of the envelope, if the end is still in it.
     pub fn expose(&self) -> Option<Result<OwnedFd>> {
         let _delay = delay_fork();
@@ -88,6 +90,17 @@ impl Unused {
             mem::replace(&mut *lock(&self.state), State::Gone)
         };
         drop(state);
+    }
+}
+
+impl Sibling for Unused {
+    fn start_if_private(&self) -> Result<()> {
+        let _delay = delay_fork();
+        let mut state = lock(&self.state);
+        if let (State::Sealed(envelope), false) = (&*state, self.is_exposed.load(Relaxed)) {
+            *state = State::Started(Box::new(self.start(envelope)?));
+        }
+        Ok(())
     }
 }
 

@@ -110,6 +110,7 @@ impl Packer {
                 *tensor = tensor.copy_to(&self.pool)?;
                 copies.push(Copied {
                     tensor: position,
+                    nbytes: tensor.nbytes(),
                     bytes: tensor.nbytes(),
                     reason,
                     is_spare: false,
@@ -171,7 +172,7 @@ impl Contents {
         let (message, uploads) = self.opened.insert(opened);
         while let Some(&(position, device)) = uploads.last() {
             message.tensors[position] =
-                message.tensors[position].copy_to(&Pool::shared(device)?)?;
+                message.tensors[position].copy_to(&Pool::default_for(device)?)?;
             uploads.pop();
         }
         message.payload = std::mem::take(&mut self.payload);

@@ -83,7 +83,7 @@ impl Impostor {
         let ((socket, theirs), (flap, envelope)) = (Link::pair(), Link::pair());
         flap.send(b"tlend", &[theirs.0]);
         let ring = memfd::create("ring", RING_LEN).unwrap().into();
-        Self { socket, ring, end: Options::new().open_fd(envelope.0).unwrap() }
+        Self { socket, ring, end: Options::new().open_connection(envelope.0).unwrap() }
     }
 
     fn greeted() -> Self {

@@ -111,17 +111,21 @@ fn a_child_can_send_what_it_inherited() {
 
 fn only_an_unused_end_of_a_pair_has_a_descriptor_to_pass_on() {
     let (one, other) = pair().unwrap();
-    let moved = Options::new().open_fd(other.unused_fd().unwrap()).unwrap();
+    let moved = Options::new().open_connection(other.unused_fd().unwrap()).unwrap();
     lend(&one, &note("hello"));
     assert_eq!(next(&moved).payload, b"hello");
     assert_fails!(other.try_recv(), Error::NotOwner);
     assert_fails!(one.unused_fd(), Error::Storage(CoreError::Invalid { .. }), "not been used");
 
     let file = std::fs::File::open("/dev/null").unwrap();
-    assert_fails!(Options::new().open_fd(file.into()), Error::Storage(_), "not a Unix packet");
+    assert_fails!(
+        Options::new().open_connection(file.into()),
+        Error::Storage(_),
+        "not a Unix packet"
+    );
     let (stranger, socket) = Link::pair();
     stranger.say("junk");
-    let end = Options::new().open_fd(socket.0).unwrap();
+    let end = Options::new().open_connection(socket.0).unwrap();
     assert_fails!(end.try_recv(), Error::Storage(_), "not an end of a pair");
 }
 

@@ -152,7 +152,7 @@ fn private_memory_is_copied_once_and_both_ends_are_told() {
     let slice = Tensor::strided(large, DType::I32, &[4], &[1000], 5).unwrap();
     let tensors = [private(vec![7, 8]), filled(&Pool::host(), KIB, 1).into(), slice];
     let copies = end.send(&Message::new("", tensors)).unwrap().copies;
-    let sizes: Vec<_> = copies.iter().map(|copy| (copy.tensor, copy.bytes)).collect();
+    let sizes: Vec<_> = copies.iter().map(|copy| (copy.tensor, copy.nbytes)).collect();
     assert_eq!(sizes, [(0, 8), (2, 16)]);
     assert!(copies[0].reason.contains("private memory"), "{copies:?}");
     receiver.join();

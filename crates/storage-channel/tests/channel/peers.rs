@@ -32,7 +32,7 @@ pub fn take_end(from: &Link) -> Connection {
 }
 
 pub fn take_end_with(options: &Options, from: &Link) -> Connection {
-    options.open_fd(from.recv().1.remove(0)).unwrap()
+    options.open_connection(from.recv().1.remove(0)).unwrap()
 }
 
 pub fn note(text: &str) -> Message {

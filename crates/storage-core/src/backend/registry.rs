@@ -80,7 +80,8 @@ pub struct DeviceStatus {
     pub device: Device,
     /// What its back end says of it.
     pub info: DeviceInfo,
-    /// Route names, best first, each with the reason if it does not work.
+    /// Route names, best first, each with the reason if it does not work. [`Device::route`] tells
+    /// more of each.
     pub routes: Vec<(String, Result<()>)>,
 }
 

@@ -141,18 +141,19 @@ pub trait Route: Send + Sync {
         None
     }
 
-    /// Whether the route works for `device` in this process. Returns the facts that a peer needs
-    /// for [`Route::compatible`], or the reason that it does not.
+    /// Whether the route works for `device` in this process. Returns the identity that a peer
+    /// needs for [`Route::compatible`], or the reason that it does not.
     fn viable(&self, device: Device) -> Result<Vec<u8>>;
 
-    /// Whether the route works between this process and one that reported `peer_facts`, which
-    /// are untrusted.
-    fn compatible(&self, _device: Device, _peer_facts: &[u8]) -> Result<()> {
+    /// Whether the route works between this process and one that reported `peer_identity`,
+    /// which is untrusted.
+    fn compatible(&self, _device: Device, _peer_identity: &[u8]) -> Result<()> {
         Ok(())
     }
 
     /// Describes `memory`, allocated or imported by this back end, to another process.
-    /// `importer` holds that process's facts where it is known.
+    /// `importer` is that process's identity, where it is known. A `fork` waits until this returns,
+    /// and so never inherits a descriptor that is half set up.
     ///
     /// [`Error::NotLendable`](crate::Error::NotLendable) says that this memory cannot go by this
     /// route, and lets the next be tried.
@@ -175,7 +176,7 @@ pub trait Route: Send + Sync {
 /// Orders a stream of one process after a stream of another. Events are pooled: one is recorded
 /// again only after its last recording has finished. No method blocks.
 pub trait Event: Send + Sync {
-    /// Describes the event to the process whose route facts are `importer`.
+    /// Describes the event to the process whose identity for the route is `importer`.
     fn export(&self, importer: Option<&[u8]>) -> Result<Exported>;
 
     /// Marks the work now queued on `stream`.

@@ -1,18 +1,14 @@
 //! Host memory that other processes can map.
-#![allow(unsafe_code, reason = "implements `Memory` over a mapping")]
 
-use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
-use std::ptr::NonNull;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustix::fs::{self, FallocateFlags, SealFlags};
+use rustix::fs::{self, SealFlags};
 use rustix::mm::MapFlags;
 
-use super::mapping::{HUGE_PAGE, Mapping, copy_in, copy_out};
-use super::{limits, memfd};
-use crate::backend::Memory;
+use super::mapping::{HUGE_PAGE, Mapping};
+use super::memfd;
 use crate::{Error, Result};
 
 const DMA_BUF_MAGIC: fs::FsWord = 0x444d_4142;
@@ -22,9 +18,9 @@ const DMA_BUF_MAGIC: fs::FsWord = 0x444d_4142;
 /// Whoever has another descriptor of it counts as a peer, and is trusted not to write the bytes
 /// while they are frozen or unshared storage.
 pub struct SharedMemory {
-    mapping: Mapping,
-    fd: Option<OwnedFd>,
-    owner: Option<Box<dyn Send + Sync>>,
+    pub(super) mapping: Mapping,
+    pub(super) fd: Option<OwnedFd>,
+    pub(super) owner: Option<Box<dyn Send + Sync>>,
     is_write_sealed: AtomicBool,
 }
 
@@ -58,7 +54,11 @@ impl SharedMemory {
     /// Another mapping of the same pages, which gets its own copy of each one that it writes.
     pub(super) fn map_privately(&self) -> Result<Mapping> {
         let fd = self.fd.as_ref().ok_or_else(Error::shed)?;
-        Mapping::new(fd.as_fd(), self.size(), MapFlags::PRIVATE | MapFlags::NORESERVE)
+        Mapping::new(
+            fd.as_fd(),
+            self.mapping.bytes().len(),
+            MapFlags::PRIVATE | MapFlags::NORESERVE,
+        )
     }
 
     fn create_with(len: usize, seals: SealFlags) -> Result<Self> {
@@ -94,61 +94,6 @@ impl SharedMemory {
     pub fn descriptor(&self) -> Result<OwnedFd> {
         let fd = self.fd.as_ref().ok_or_else(Error::shed)?;
         fd.try_clone().map_err(|cause| Error::os("dup", cause))
-    }
-}
-
-// SAFETY: the mapping is fixed, readable and writable, and its file cannot shrink.
-unsafe impl Memory for SharedMemory {
-    fn size(&self) -> usize {
-        self.mapping.bytes().len()
-    }
-
-    fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
-        // SAFETY: `self` keeps the mapping alive.
-        unsafe { copy_out(self.mapping.bytes(), offset, into) }
-    }
-
-    fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
-        // SAFETY: `self` keeps the mapping alive.
-        unsafe { copy_in(self.mapping.bytes(), offset, from) }
-    }
-
-    fn host_ptr(&self) -> Option<NonNull<u8>> {
-        Some(self.mapping.bytes().cast())
-    }
-
-    fn shared_memory(&self) -> Option<&Self> {
-        Some(self)
-    }
-
-    fn outlives_exporter(&self) -> bool {
-        self.owner.is_none()
-    }
-
-    fn prepare(&self, range: Range<usize>, in_bulk: bool) -> Result<()> {
-        if let Some(fd) = self.fd.as_ref().filter(|_| limits::overcommit_is_strict()) {
-            fs::fallocate(fd, FallocateFlags::empty(), range.start as u64, range.len() as u64)
-                .map_err(|cause| Error::os("committing memory (vm.overcommit_memory=2)", cause))?;
-        }
-        if in_bulk {
-            for page in range.start / HUGE_PAGE..range.end.div_ceil(HUGE_PAGE) {
-                let refusal = self.mapping.collapse(page * HUGE_PAGE).err();
-                let code = refusal.and_then(|cause| cause.raw_os_error());
-                // Huge pages are optional: these say that the kernel has none to give.
-                if matches!(code, Some(libc::EINVAL | libc::EPERM | libc::ENOSYS)) {
-                    break;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn discard(&self, range: Range<usize>) {
-        self.mapping.punch(range);
-    }
-
-    fn close_descriptors(&mut self) {
-        self.fd = None;
     }
 }
 

@@ -1,8 +1,10 @@
 //! Host memory: sealed memfds, which need no `/dev/shm` and leave no name behind.
 
+mod as_memory;
 mod foreign;
 mod limits;
 mod mapping;
+#[doc(hidden)]
 pub mod memfd;
 mod memory;
 mod private_view;

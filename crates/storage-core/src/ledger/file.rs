@@ -12,7 +12,6 @@ use rustix::fs::{self, FallocateFlags};
 
 use super::counts::{ColumnState, Phase, Row, Tenure};
 use super::layout::{ColumnMap, HeaderMap, Layout, MAX_COLUMNS, MAX_SLOTS};
-use super::offers::Offers;
 use crate::faults::Step;
 use crate::host::memfd;
 use crate::{Error, Result};
@@ -37,7 +36,6 @@ pub(crate) struct Ledger {
     fd: Option<OwnedFd>,
     layout: Layout,
     header: HeaderMap,
-    pub(super) offers: Offers,
     pub(super) dead_holder_delay: Duration,
 }
 
@@ -74,14 +72,7 @@ impl Ledger {
 
     fn over(fd: OwnedFd, layout: Layout, dead_holder_delay: Duration) -> Result<Self> {
         let header = HeaderMap::new(fd.as_fd(), layout)?;
-        Ok(Self {
-            id: LedgerId::of(fd.as_fd())?,
-            fd: Some(fd),
-            layout,
-            header,
-            offers: Offers::default(),
-            dead_holder_delay,
-        })
+        Ok(Self { id: LedgerId::of(fd.as_fd())?, fd: Some(fd), layout, header, dead_holder_delay })
     }
 
     #[inline]

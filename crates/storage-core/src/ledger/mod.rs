@@ -23,4 +23,5 @@ mod scan;
 pub(crate) use counts::{Phase, Tenure};
 pub(crate) use file::{Claim, Ledger, LedgerId, OWNER_COLUMN};
 pub(crate) use layout::{ColumnMap, MAX_SLOTS};
+pub(crate) use offers::Offers;
 pub(crate) use scan::Scanner;

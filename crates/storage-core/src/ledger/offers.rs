@@ -15,7 +15,7 @@ const KEPT: usize = 32;
 
 /// Locked only under `delay_fork`.
 #[derive(Default)]
-pub(super) struct Offers(Mutex<BTreeMap<u32, Used>>);
+pub(crate) struct Offers(Mutex<BTreeMap<u32, Used>>);
 
 struct Used {
     /// Through the ledger's own descriptor, so it keeps no lease alive.
@@ -26,27 +26,29 @@ struct Used {
 
 /// A column on offer, which takes grants until this is dropped.
 pub(crate) struct Offer<'a> {
+    offers: &'a Offers,
     ledger: &'a Ledger,
     column: u32,
     used: Option<Used>,
 }
 
-impl Ledger {
-    /// Call, and drop the offer, under `delay_fork`.
-    pub fn offer(&self) -> Result<(Offer<'_>, Claim)> {
+impl Offers {
+    /// Claims a column of `ledger`, which is the same each time. Call, and drop the offer, under
+    /// `delay_fork`.
+    pub fn open<'a>(&'a self, ledger: &'a Ledger) -> Result<(Offer<'a>, Claim)> {
         let mut known = None;
-        let claim = self.claim_with(self.fd()?, None, Phase::Offered, |column, previous| {
-            known = lock(&self.offers.0).remove(&column);
+        let claim = ledger.claim_with(ledger.fd()?, None, Phase::Offered, |column, previous| {
+            known = lock(&self.0).remove(&column);
             let ours = known.as_ref().filter(|used| used.tenure == previous.with(Phase::Offered));
             ours.map(|used| used.slots.iter().for_each(|&slot| used.map.cell(slot).clear_grants()))
                 .is_some()
         })?;
         let map = match known {
             Some(used) => used.map,
-            None => self.map_column(self.fd()?, claim.column)?,
+            None => ledger.map_column(ledger.fd()?, claim.column)?,
         };
         let used = Some(Used { map, tenure: claim.tenure, slots: Vec::new() });
-        Ok((Offer { ledger: self, column: claim.column, used }, claim))
+        Ok((Offer { offers: self, ledger, column: claim.column, used }, claim))
     }
 }
 
@@ -63,7 +65,7 @@ impl Offer<'_> {
 
 impl Drop for Offer<'_> {
     fn drop(&mut self) {
-        let mut kept = lock(&self.ledger.offers.0);
+        let mut kept = lock(&self.offers.0);
         kept.extend(self.used.take().map(|used| (self.column, used)));
         // Claims prefer low columns.
         if kept.len() > KEPT {

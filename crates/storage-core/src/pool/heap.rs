@@ -9,9 +9,8 @@ use super::settings::{Settings, Source};
 use super::shelf::{CHUNK, Shelf, Span};
 use super::stock::{PoolStats, Stock};
 use crate::backend::{Memory, backend};
-use crate::block::{Block, BlockRef, Home};
 use crate::faults::Step;
-use crate::ledger::MAX_SLOTS;
+use crate::lease::Lease;
 use crate::process::{Backoff, ForkHook, Generation, Registration};
 use crate::process::{lock, on_fork, schedule, try_lock};
 use crate::segment::Backing;
@@ -34,6 +33,28 @@ struct State {
     is_sealed: bool,
 }
 
+/// A span on which this process has just counted its hold.
+#[derive(Clone)]
+pub(crate) struct Issued {
+    pub lease: Arc<Lease>,
+    pub span: Span,
+    heap: Arc<Heap>,
+}
+
+impl Issued {
+    #[inline]
+    pub fn generation(&self) -> Generation {
+        self.heap.generation
+    }
+
+    /// Call once.
+    #[inline(always)]
+    pub fn release(&self) {
+        self.lease.release(self.span.slot);
+        self.heap.give_back(self.span);
+    }
+}
+
 impl Heap {
     pub(super) fn new(settings: Settings) -> Arc<Self> {
         Arc::new_cyclic(|this: &Weak<Self>| Self {
@@ -45,7 +66,7 @@ impl Heap {
     }
 
     /// Adopted memory is an abandoned pool of one segment and one block.
-    pub fn adopt(backing: Backing) -> Result<BlockRef> {
+    pub fn adopt(backing: Backing) -> Result<Issued> {
         let (device, size) = (backing.device, backing.size);
         let backend = backend(device.backend())?;
         let uuid = if device.is_host() { Uuid::default() } else { device.info()?.uuid };
@@ -64,7 +85,7 @@ impl Heap {
         let mut state = lock(&heap.state);
         state.is_abandoned = true;
         let span = Span { shelf: state.stock.add_shelf(shelf), slot, offset: 0, size };
-        Ok(heap.issue(&mut state.stock, span, size))
+        Ok(heap.issue(&mut state.stock, span))
     }
 
     /// The space that `len` bytes take. Never zero, so that every storage has an identity.
@@ -75,40 +96,27 @@ impl Heap {
     }
 
     #[inline(always)]
-    fn issue(self: &Arc<Self>, stock: &mut Stock, span: Span, len: usize) -> BlockRef {
+    fn issue(self: &Arc<Self>, stock: &mut Stock, span: Span) -> Issued {
         let lease = stock.mark_live(span).lease.clone();
         lease.hold_new(span.slot);
         Step::Allocated.reached();
-        let home = Home::Pooled { lease, heap: self.clone(), span };
-        Block::new(home, span.offset, len, self.generation)
+        Issued { lease, span, heap: self.clone() }
     }
 
     /// A released block of the same size, if there is one.
-    pub(super) fn reuse(self: &Arc<Self>, len: usize) -> Option<BlockRef> {
+    #[inline(always)]
+    pub(super) fn reuse(self: &Arc<Self>, len: usize) -> Option<Issued> {
         let mut state = lock(&self.state);
         if state.is_sealed {
             return None;
         }
         let span = state.stock.reuse(self.size_for(len))?;
-        Some(self.issue(&mut state.stock, span, len))
-    }
-
-    #[cold]
-    pub(super) fn allocate_new(self: &Arc<Self>, len: usize) -> Result<BlockRef> {
-        Ok(self.carve(&[len])?.remove(0))
-    }
-
-    pub(super) fn allocate_many(self: &Arc<Self>, lens: &[usize]) -> Result<Vec<BlockRef>> {
-        let mut blocks = Vec::with_capacity(lens.len());
-        for batch in lens.chunks(MAX_SLOTS as usize) {
-            blocks.extend(self.carve(batch)?);
-        }
-        Ok(blocks)
+        Some(self.issue(&mut state.stock, span))
     }
 
     /// Carves one block for each of `lens`, which is not empty, from one range.
     #[cold]
-    fn carve(self: &Arc<Self>, lens: &[usize]) -> Result<Vec<BlockRef>> {
+    pub(super) fn carve(self: &Arc<Self>, lens: &[usize]) -> Result<Vec<Issued>> {
         let total = lens.iter().fold(0, |sum: usize, &len| sum.saturating_add(self.size_for(len)));
         let mut state = lock(&self.state);
         if state.is_sealed {
@@ -124,7 +132,7 @@ impl Heap {
             let size = self.size_for(len);
             let slot = stock.shelf(site.shelf).carve(offset, size);
             offset += size;
-            self.issue(stock, Span { shelf: site.shelf, slot, offset: offset - size, size }, len)
+            self.issue(stock, Span { shelf: site.shelf, slot, offset: offset - size, size })
         };
         let blocks: Vec<_> = lens.iter().map(carve_next).collect();
         let Some(cold) = site.cold else { return Ok(blocks) };
@@ -133,15 +141,17 @@ impl Heap {
         let in_bulk = total >= CHUNK / 4 || stock.warm_bytes() >= 2 * CHUNK;
         stock.shelf(site.shelf).set_warm(&cold, true);
         drop(state);
-        if let Err(error) = prepare(blocks[0].backing().memory(), cold.clone(), in_bulk) {
+        if let Err(error) = prepare(blocks[0].lease.segment.backing.memory(), cold.clone(), in_bulk)
+        {
             lock(&self.state).stock.shelf(site.shelf).set_warm(&cold, false);
+            blocks.iter().for_each(Issued::release);
             return Err(error);
         }
         Ok(blocks)
     }
 
     #[inline(always)]
-    pub fn give_back(self: &Arc<Self>, span: Span) {
+    fn give_back(self: &Arc<Self>, span: Span) {
         if !self.generation.is_current() {
             return;
         }

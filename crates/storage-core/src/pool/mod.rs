@@ -20,12 +20,13 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-pub(crate) use heap::Heap;
+pub(crate) use heap::{Heap, Issued};
 use settings::{Settings, Source};
-pub(crate) use shelf::Span;
 pub use stock::PoolStats;
 
 use crate::backend::{Memory, backend};
+use crate::block::Block;
+use crate::ledger::MAX_SLOTS;
 use crate::process::{Backoff, PerProcess, lock};
 use crate::{Device, Error, Result, StorageMut};
 
@@ -132,7 +133,7 @@ impl Pool {
 
     /// The process's own pool on `device`, made on the first call. Tensors that arrive by a staged
     /// copy land in it.
-    pub fn shared(device: Device) -> Result<Self> {
+    pub fn default_for(device: Device) -> Result<Self> {
         static POOLS: PerProcess<Mutex<BTreeMap<Device, Pool>>> = PerProcess::new();
         let pools = POOLS.get_or_init(Mutex::default);
         if let Some(pool) = lock(pools).get(&device) {
@@ -142,7 +143,23 @@ impl Pool {
         Ok(lock(pools).entry(device).or_insert(new).clone())
     }
 
+    #[doc(hidden)]
+    pub fn shared(device: Device) -> Result<Self> {
+        Self::default_for(device)
+    }
+
     /// Starts the options for a pool on `device`.
+    ///
+    /// ```
+    /// use storage_core::{Device, Error, Pool};
+    ///
+    /// let pool = Pool::builder(Device::CPU).budget(8 << 20).build()?;
+    /// let frame = pool.allocate(6 << 20)?;
+    /// assert!(matches!(pool.allocate(6 << 20), Err(Error::Budget { .. })));
+    /// drop(frame);
+    /// pool.allocate(6 << 20)?;
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn builder(device: Device) -> PoolBuilder {
         let idle_timeout = Some(Duration::from_secs(5));
         PoolBuilder {
@@ -167,8 +184,11 @@ impl Pool {
     /// Allocates `len` bytes. They hold whatever an earlier storage of this pool left there.
     #[inline]
     pub fn allocate(&self, len: usize) -> Result<StorageMut> {
-        let heap = self.heap();
-        heap.reuse(len).map_or_else(|| heap.allocate_new(len), Ok).map(StorageMut::new)
+        self.reuse(len).map_or_else(|| Ok(self.allocate_many(&[len])?.remove(0)), Ok)
+    }
+
+    fn reuse(&self, len: usize) -> Option<StorageMut> {
+        Some(StorageMut::new(Block::pooled(self.heap().reuse(len)?, len)))
     }
 
     /// Like [`Pool::allocate`], but at the budget waits up to `timeout` for memory to come back.
@@ -185,7 +205,12 @@ impl Pool {
     /// Allocates storages of the given lengths side by side, which wastes less memory and faults
     /// it in faster than one call for each. Use it for a model's weights.
     pub fn allocate_many(&self, lens: &[usize]) -> Result<Vec<StorageMut>> {
-        Ok(self.heap().allocate_many(lens)?.into_iter().map(StorageMut::new).collect())
+        let mut storages = Vec::with_capacity(lens.len());
+        for batch in lens.chunks(MAX_SLOTS as usize) {
+            let carved = self.heap().carve(batch)?.into_iter().zip(batch);
+            storages.extend(carved.map(|(span, &len)| StorageMut::new(Block::pooled(span, len))));
+        }
+        Ok(storages)
     }
 
     /// Seals a [`PoolBuilder::sealable`] pool's memory against writes, and ends allocation. Do it

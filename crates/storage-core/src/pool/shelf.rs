@@ -51,7 +51,7 @@ impl Shelf {
         let _delay = delay_fork();
         let (ledger, claim) = Ledger::create(slots, delay)?;
         let seat = Seat::new(&ledger, claim.fd.as_fd(), claim.column, claim.tenure)?;
-        let segment = Segment { backing, ledger, uuid, route: None }.publish();
+        let segment = Segment::publish(backing, ledger, uuid, None);
         Ok(Self {
             lease: Lease::new(segment, seat, true),
             scanner: Scanner::default(),

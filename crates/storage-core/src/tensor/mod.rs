@@ -13,6 +13,15 @@ use layout::Dims;
 /// A [`Storage`] with a dtype, shape, strides and offset. Every element lies inside the storage.
 ///
 /// Strides and the offset count elements, and are never negative.
+///
+/// ```
+/// use storage_core::{DType, Pool, Tensor};
+///
+/// let matrix = Tensor::from_slice(&Pool::host(), &[1i32, 2, 3, 4, 5, 6], &[2, 3])?;
+/// let column = Tensor::strided(matrix.storage().clone(), DType::I32, &[2], &[3], 1)?;
+/// assert_eq!(column.to_vec::<i32>()?, [2, 5]);
+/// # Ok::<(), storage_core::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Tensor {
     storage: Storage,

@@ -11,9 +11,10 @@ mod ticket;
 mod wire;
 
 pub use crate::tensor::Compact;
+pub use crate::version::WIRE_VERSION;
 pub use hint::Hint;
 pub use loan::{Grant, Intake, Lendable, Loan, SegmentId};
-pub use wire::{Reader, WIRE_VERSION, Window, Writer};
+pub use wire::{Reader, Window, Writer};
 
 pub(crate) use loan::held_in;
 pub(crate) use ticket::Ticket;

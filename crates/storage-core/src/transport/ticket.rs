@@ -117,7 +117,7 @@ impl<'a> Ticket<'a> {
             ledger.close_descriptor();
         }
         let backing = Backing::new(memory, device, false);
-        Ok(Segment { backing, ledger, uuid: self.uuid, route: Some(route) }.publish())
+        Ok(Segment::publish(backing, ledger, self.uuid, Some(route)))
     }
 }
 

@@ -1,9 +1,6 @@
 //! The primitives of the wire format: LEB128 numbers, and bytes that follow their length.
 
-use crate::{Error, Result};
-
-/// The version of everything that crosses between processes: handles, ledgers, rings and frames.
-pub const WIRE_VERSION: u32 = 1;
+use crate::{Error, Result, WIRE_VERSION};
 
 /// Appends wire primitives.
 pub trait Writer {
@@ -157,7 +154,7 @@ impl<'a> Reader<'a> {
         self.rest = rest.ok_or_else(|| self.malformed("it does not come from tensorlend"))?;
         match self.get()? {
             WIRE_VERSION => Ok(()),
-            theirs => Err(Error::Version { ours: WIRE_VERSION, theirs }),
+            theirs => Err(Error::version(theirs)),
         }
     }
 

@@ -108,5 +108,5 @@ fn private_memory_is_adopted_in_place_and_has_no_handle() {
     let storage = StorageMut::adopt(PrivateMemory::from(values), Device::CPU).unwrap().freeze();
     assert_eq!((address(&storage), storage.as_slice().unwrap()), (start, &[1, 2, 3][..]));
     assert_fails!(Handle::export([&storage]), Error::NotLendable { .. }, "private memory");
-    assert!(storage.wait_until_returned(SHORT).unwrap());
+    assert!(storage.wait_until_released(SHORT).unwrap());
 }

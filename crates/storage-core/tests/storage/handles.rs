@@ -182,18 +182,18 @@ fn a_handle_that_fails_at_the_descriptor_limit_opens_later() {
 
 fn the_owner_can_wait_until_a_storage_is_returned() {
     let (storage, mut child) = (filled(&Pool::host(), MIB, 1), spawn(open_and_hold));
-    assert!(storage.wait_until_returned(Duration::ZERO).unwrap());
+    assert!(storage.wait_until_released(Duration::ZERO).unwrap());
     child.lend(&storage);
-    assert!(!storage.wait_until_returned(SHORT).unwrap());
+    assert!(!storage.wait_until_released(SHORT).unwrap());
     child.ask("open");
-    assert!(!storage.wait_until_returned(SHORT).unwrap());
+    assert!(!storage.wait_until_released(SHORT).unwrap());
     std::thread::scope(|scope| {
-        scope.spawn(|| assert!(storage.wait_until_returned(Duration::MAX).unwrap()));
+        scope.spawn(|| assert!(storage.wait_until_released(Duration::MAX).unwrap()));
         child.kill();
     });
 
     let mut borrower = spawn(|parent| {
-        assert_fails!(parent.borrowed().wait_until_returned(SHORT), _, "another process");
+        assert_fails!(parent.borrowed().wait_until_released(SHORT), _, "another process");
     });
     borrower.lend(&storage);
     borrower.join();

@@ -10,78 +10,14 @@ use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 
-use storage_core::backend::Route;
 use storage_core::process::{lock, try_lock};
 use storage_core::transport::{Reader, Writer};
 use storage_core::{Device, Error as CoreError, host};
 
-use super::{STAGED_ROUTE, talks};
-use crate::connection::end::End;
+use super::agreement::Agreement;
+use super::talks;
+use crate::connection::link::Link;
 use crate::{Error, Limit, Options, Result, RouteReport};
-
-/// A route's facts, or why it cannot be used.
-pub(super) type Verdict = Result<Vec<u8>, String>;
-
-pub(crate) struct Agreement {
-    pub(super) device: Device,
-    /// The peer's name for the device where storage arrives, or why there is none.
-    pub(super) target: Result<String, String>,
-    /// The largest tensor that the peer could ever take by a staged copy.
-    pub staging_limit: usize,
-    /// Best first, with the peer's facts.
-    pub(super) routes: Vec<(Arc<dyn Route>, Verdict)>,
-}
-
-impl Agreement {
-    /// The peer's name for the device where storage arrives.
-    pub fn target(&self) -> Result<&str, CoreError> {
-        self.target.as_deref().map_err(|reason| CoreError::NoDevice {
-            name: format!("at the peer for {}", self.device),
-            reason: format!("{reason}; say where it should arrive with a device map"),
-        })
-    }
-
-    /// The routes that passed, best first, each with the peer's facts.
-    pub fn usable(&self) -> impl Iterator<Item = (&dyn Route, &[u8])> {
-        self.routes.iter().filter_map(|(route, verdict)| Some((&**route, verdict.as_deref().ok()?)))
-    }
-
-    /// Calls `open` on each usable route, until one takes the memory.
-    pub fn first_that_works<T>(
-        &self,
-        mut open: impl FnMut(&dyn Route, &[u8]) -> Result<T, CoreError>,
-    ) -> Result<T, CoreError> {
-        let target = self.target()?;
-        let mut reasons = Vec::new();
-        for (route, verdict) in &self.routes {
-            let reason = match verdict.as_ref().map(|facts| open(&**route, facts)) {
-                Ok(Err(CoreError::NotLendable { reason })) => reason,
-                Ok(outcome) => return outcome,
-                Err(reason) => reason.clone(),
-            };
-            reasons.push(format!("{}: {reason}", route.name()));
-        }
-        if reasons.is_empty() {
-            reasons.push(format!("{} has no route to {target}", self.device));
-        }
-        Err(CoreError::not_lendable(reasons.join("; ")))
-    }
-
-    fn report(&self) -> RouteReport {
-        let best = self.usable().next().map(|(route, _)| route.name());
-        let failed = |(route, verdict): &(Arc<dyn Route>, Verdict)| {
-            Some((route.name().to_owned(), verdict.clone().err()?))
-        };
-        let mut passed_over: Vec<_> = self.routes.iter().filter_map(failed).collect();
-        passed_over.extend(self.target.clone().err().map(|reason| (STAGED_ROUTE.into(), reason)));
-        RouteReport {
-            device: self.device,
-            peer_device: self.target.clone().ok(),
-            route: best.or(self.target.is_ok().then_some(STAGED_ROUTE)).map(String::from),
-            passed_over,
-        }
-    }
-}
 
 enum Stage {
     /// A thread is at it, and waits for the peer's answers.
@@ -155,8 +91,8 @@ impl Routing {
     }
 
     /// The agreement for `device`. Until there is one this fails with `Full`, having begun talks.
-    pub fn agreement(&self, device: Device, end: &Arc<End>) -> Result<Arc<Agreement>> {
-        let mapped = self.mapped_target(device, &end.options);
+    pub fn agreement(self: &Arc<Self>, device: Device, link: &Arc<Link>) -> Result<Arc<Agreement>> {
+        let mapped = self.mapped_target(device, &link.options);
         if device.is_host() && mapped.is_none() {
             return Self::host();
         }
@@ -175,14 +111,15 @@ impl Routing {
         }
         let id = stages.values().map(|(id, _)| id + 1).max().unwrap_or(0);
         let (answers, inbox) = mpsc::channel();
-        let (end, options, key) = (Arc::downgrade(end), end.options.clone(), pairing.clone());
+        let (link, options, key) = (Arc::downgrade(link), link.options.clone(), pairing.clone());
+        let routing = Arc::downgrade(self);
         let talk = move || {
-            let proposer = talks::Proposer { end: &end, id, inbox, options: &options };
+            let proposer = talks::Proposer { link: &link, id, inbox, options: &options };
             let outcome = proposer.agree(key.0, key.1.as_deref());
-            if let Some(end) = end.upgrade() {
+            if let (Some(routing), Some(link)) = (routing.upgrade(), link.upgrade()) {
                 let stage = outcome.map_or_else(Stage::Failed, |it| Stage::Agreed(Arc::new(it)));
-                lock(&end.routing.stages).insert(key, (id, stage));
-                end.wake_local();
+                lock(&routing.stages).insert(key, (id, stage));
+                link.wake_local();
             }
         };
         let thread = thread::Builder::new().name("tensorlend-route".into());

@@ -12,10 +12,12 @@ use std::time::{Duration, Instant};
 use storage_core::backend::{Event, Exported};
 use storage_core::process::{Backoff, lock, schedule, try_lock};
 use storage_core::transport::{Reader, Writer};
-use storage_core::{Device, Error as CoreError, Stream, Uuid};
+use storage_core::{Device, Stream, Uuid};
 
-use crate::connection::end::End;
+use super::routing::Routing;
+use crate::connection::link::Link;
 use crate::connection::packet::Packet;
+use crate::connection::record::Signal;
 use crate::{Error, Message, Result};
 
 /// With this many in use, a send waits on the host.
@@ -25,29 +27,6 @@ const GRACE: Duration = Duration::from_secs(1);
 
 /// How long closing waits for device work. A driver that has failed never says that it is done.
 const LONGEST_DRAIN: Duration = Duration::from_secs(30);
-
-#[derive(Clone, Copy)]
-pub(crate) struct Signal {
-    /// The number of the packet that brought the event.
-    event: u64,
-    serial: u64,
-}
-
-impl Signal {
-    pub fn write_all(signals: &[Self], bytes: &mut Vec<u8>) {
-        bytes.put_size(signals.len());
-        for signal in signals {
-            bytes.put(signal.event);
-            bytes.put(signal.serial);
-        }
-    }
-
-    pub fn read_all(reader: &mut Reader<'_>) -> Result<Vec<Self>, CoreError> {
-        (0..reader.get_count()?)
-            .map(|_| Ok(Self { event: reader.get()?, serial: reader.get()? }))
-            .collect()
-    }
-}
 
 struct Pooled {
     device: Device,
@@ -65,20 +44,27 @@ struct State {
 }
 
 /// The sender's events.
-#[derive(Default)]
-pub(crate) struct Signals(Mutex<State>);
+#[derive(Clone, Default)]
+pub(crate) struct Signals(Arc<Mutex<State>>);
 
 impl Signals {
     /// Records an event after the work on `stream`. `None` if the caller has to wait on the host.
-    pub fn record(&self, end: &Arc<End>, device: Device, stream: Stream) -> Result<Option<Signal>> {
+    pub fn record(
+        &self,
+        link: &Arc<Link>,
+        routing: &Arc<Routing>,
+        device: Device,
+        stream: Stream,
+    ) -> Result<Option<Signal>> {
         let mut state = lock(&self.0);
         // Once a recording has finished, a receiver needs nothing from it. One that still waits on
         // the event waits for a later recording, which is safe.
-        let finished = end.out_ring.get().finished_signals();
+        let finished = link.out_ring.get().finished_signals();
         let is_idle = |pooled: &Pooled| pooled.device == device && pooled.serial <= finished;
         let idle =
             state.events.iter().find(|(_, pooled)| is_idle(pooled)).map(|(&number, _)| number);
-        let Some(event) = idle.map_or_else(|| state.add_event(end, device), |it| Ok(Some(it)))?
+        let Some(event) =
+            idle.map_or_else(|| state.add_event(link, routing, device), |it| Ok(Some(it)))?
         else {
             return Ok(None);
         };
@@ -90,21 +76,21 @@ impl Signals {
         let is_watched = state.running.len() > 1;
         drop(state);
         // Work that is done already must not be lost if this process is killed right after.
-        if self.publish(end) && !is_watched {
-            // Keeping the end open tells the peer that the work may yet finish.
-            let (end, mut pauses) = (end.clone(), Backoff::default());
-            schedule(pauses.step(), move || end.signals.publish(&end).then(|| pauses.step()))?;
+        if self.publish(link) && !is_watched {
+            // Keeping the link open tells the peer that the work may yet finish.
+            let (signals, link, mut pauses) = (self.clone(), link.clone(), Backoff::default());
+            schedule(pauses.step(), move || signals.publish(&link).then(|| pauses.step()))?;
         }
         Ok(Some(signal))
     }
 
     /// Publishes what has finished. True while some has not.
-    fn publish(&self, end: &End) -> bool {
+    fn publish(&self, link: &Link) -> bool {
         let mut state = lock(&self.0);
         while let Some(&Signal { event, serial }) = state.running.front()
             && state.events.get(&event).is_none_or(|pooled| pooled.event.is_done())
         {
-            end.out_ring.get().finish_signals(serial);
+            link.out_ring.get().finish_signals(serial);
             state.running.pop_front();
         }
         !state.running.is_empty()
@@ -116,29 +102,34 @@ impl Signals {
     }
 
     /// Waits for the work behind every signal, so that an orderly exit loses no message.
-    pub fn drain(&self, end: &End) {
+    pub fn drain(&self, link: &Link) {
         let (deadline, mut pauses) = (Instant::now() + LONGEST_DRAIN, Backoff::default());
-        while self.publish(end) && !end.is_peer_gone() && pauses.sleep(Some(deadline)) {}
+        while self.publish(link) && !link.is_peer_gone() && pauses.sleep(Some(deadline)) {}
     }
 }
 
 impl State {
-    fn add_event(&mut self, end: &Arc<End>, device: Device) -> Result<Option<u64>> {
-        let agreement = end.routing.agreement(device, end)?;
-        let Some((route, facts)) = agreement.usable().next() else { return Ok(None) };
+    fn add_event(
+        &mut self,
+        link: &Arc<Link>,
+        routing: &Arc<Routing>,
+        device: Device,
+    ) -> Result<Option<u64>> {
+        let agreement = routing.agreement(device, link)?;
+        let Some((route, identity)) = agreement.usable().next() else { return Ok(None) };
         if self.events.len() == MAX_EVENTS {
             return Ok(None);
         }
         // The host wait is always there to fall back on.
         let Ok(Some(event)) = route.create_event(device) else { return Ok(None) };
-        let Ok(exported) = event.export(Some(facts)) else { return Ok(None) };
+        let Ok(exported) = event.export(Some(identity)) else { return Ok(None) };
         let mut bytes = Vec::new();
         bytes.put_bytes(device.backend().as_bytes());
         bytes.put_bytes(&device.info()?.uuid.0);
         bytes.put_bytes(route.name().as_bytes());
         bytes.put_bytes(&exported.bytes);
         let packet = Packet::Event { event: &bytes };
-        let number = lock(&end.outbound).send_numbered(end, &packet, &exported.descriptors)?;
+        let number = link.send_numbered(&packet, &exported.descriptors)?;
         self.events.insert(number, Pooled { device, event, serial: 0 });
         Ok(Some(number))
     }
@@ -180,7 +171,7 @@ impl PeerEvents {
     #[cold]
     pub fn order(
         &self,
-        end: &End,
+        link: &Link,
         message: &Message,
         signals: &[Signal],
         streams: &[(Device, Stream)],
@@ -191,10 +182,10 @@ impl PeerEvents {
         for tensor in &message.tensors {
             tensor.storage().record_stream(stream_of(tensor.device()));
         }
-        let finished = || end.in_ring.get().map_or(0, |ring| ring.get().finished_signals());
+        let finished = || link.in_ring.get().map_or(0, |ring| ring.get().finished_signals());
         let order = |(device, event): &(_, Box<dyn Event>)| event.wait(stream_of(*device)).is_ok();
         for signal in signals.iter().filter(|signal| signal.serial > finished()) {
-            if end.ask_if_peer_is_gone() {
+            if link.ask_if_peer_is_gone() {
                 // What a dead sender has published is final.
                 if signal.serial > finished() {
                     return Err(Error::Unfinished);

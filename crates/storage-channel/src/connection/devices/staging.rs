@@ -6,15 +6,17 @@
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use storage_core::process::{Backoff, lock};
+use storage_core::process::Backoff;
 use storage_core::transport::{Reader, Writer};
 use storage_core::{Device, Error as CoreError, Handle, ImportCache};
 use storage_core::{Pool, Storage, StorageMut, Tensor};
 
-use crate::connection::end::End;
+use crate::connection::link::Link;
 use crate::connection::packet::Packet;
 use crate::wait::Patience;
 use crate::{Error, Limit, Result};
@@ -28,19 +30,19 @@ const LEAST_PATIENCE: Duration = Duration::from_secs(1);
 /// A tensor that has gone ahead. The peer is told to drop it unless its message is sent.
 pub(crate) struct Transfer {
     pub id: u64,
-    end: Option<Arc<End>>,
+    link: Option<Arc<Link>>,
 }
 
 impl Transfer {
     pub fn mark_sent(&mut self) {
-        self.end = None;
+        self.link = None;
     }
 }
 
 impl Drop for Transfer {
     fn drop(&mut self) {
-        if let Some(end) = &self.end {
-            end.post(&Packet::Abort { transfer: self.id }, Vec::new());
+        if let Some(link) = &self.link {
+            link.post(&Packet::Abort { transfer: self.id }, Vec::new());
         }
     }
 }
@@ -48,13 +50,14 @@ impl Drop for Transfer {
 #[derive(Default)]
 pub(crate) struct Stager {
     pool: OnceLock<Pool>,
+    transfers: AtomicU64,
 }
 
 impl Stager {
     /// Sends the elements of `tensor`, in row-major order, to the peer's device `target`.
     pub fn send(
         &self,
-        end: &Arc<End>,
+        link: &Arc<Link>,
         tensor: &Tensor,
         target: &str,
         patience: &mut Patience,
@@ -70,10 +73,11 @@ impl Stager {
                 self.pool.get_or_init(|| new)
             }
         };
-        let transfer = Transfer { id: lock(&end.outbound).new_transfer(), end: Some(end.clone()) };
+        let transfer =
+            Transfer { id: self.transfers.fetch_add(1, Relaxed) + 1, link: Some(link.clone()) };
         for offset in (0..total.max(1)).step_by(CHUNK) {
             let mut block =
-                retry(end, patience, || match pool.allocate(CHUNK.min(total - offset)) {
+                retry(link, patience, || match pool.allocate(CHUNK.min(total - offset)) {
                     Err(CoreError::Budget { .. }) => Err(Error::Full(Limit::Staging)),
                     outcome => Ok(outcome?),
                 })?;
@@ -84,17 +88,17 @@ impl Stager {
             chunk.put_bytes(target.as_bytes());
             chunk.extend(handle);
             let packet = Packet::Chunk { chunk: &chunk };
-            retry(end, patience, || lock(&end.outbound).send_numbered(end, &packet, &descriptors))?;
+            retry(link, patience, || link.send_numbered(&packet, &descriptors))?;
         }
         Ok(transfer)
     }
 }
 
-fn retry<T>(end: &End, patience: &mut Patience, attempt: impl Fn() -> Result<T>) -> Result<T> {
-    let (mut least, mut pauses) = (end.patience(LEAST_PATIENCE), Backoff::default());
+fn retry<T>(link: &Link, patience: &mut Patience, attempt: impl Fn() -> Result<T>) -> Result<T> {
+    let (mut least, mut pauses) = (link.patience(LEAST_PATIENCE), Backoff::default());
     loop {
         match attempt() {
-            _ if end.is_output_over() => return Err(Error::Closed),
+            _ if link.is_output_over() => return Err(Error::Closed),
             Err(Error::Full(_)) if patience.left().is_some() => patience.pause(pauses.step())?,
             Err(Error::Full(_)) if least.left().is_some() => least.pause(pauses.step())?,
             outcome => return outcome,
@@ -142,7 +146,7 @@ impl Chunk {
         let mut storage = match partial.entry(self.transfer) {
             Entry::Occupied(known) => known,
             Entry::Vacant(new) => {
-                new.insert_entry(Pool::shared(self.device)?.allocate(self.total)?)
+                new.insert_entry(Pool::default_for(self.device)?.allocate(self.total)?)
             }
         };
         storage.get_mut().write(self.offset, block.as_slice()?)?;

@@ -11,17 +11,17 @@ use storage_core::backend::Route;
 use storage_core::transport::{Reader, Writer};
 use storage_core::{Device, Error as CoreError, Handle, Pool, Uuid};
 
-use super::routing::{Agreement, Verdict};
-use crate::connection::end::End;
+use super::agreement::{Agreement, Verdict};
+use crate::connection::link::Link;
 use crate::connection::packet::Packet;
 use crate::probe::{Probe, reason};
 use crate::{Error, Options, Result};
 
-/// Facts and reasons are cut to this, so that a proposal fits in a packet.
+/// Identities and reasons are cut to this, so that a proposal fits in a packet.
 const MAX_FIELD: usize = 1024;
 
 pub(super) struct Proposer<'a> {
-    pub end: &'a Weak<End>,
+    pub link: &'a Weak<Link>,
     pub id: u32,
     pub inbox: Receiver<Vec<u8>>,
     pub options: &'a Options,
@@ -63,13 +63,13 @@ impl Proposer<'_> {
 
     /// The last word on a route that is viable here.
     fn confirm(&self, device: Device, route: &dyn Route, theirs: Verdict) -> Result<Verdict> {
-        let facts = match theirs {
-            Ok(facts) => facts,
+        let identity = match theirs {
+            Ok(identity) => identity,
             Err(reason) => return Ok(Err(format!("at the peer, {reason}"))),
         };
-        let export = route.compatible(device, &facts).and_then(|()| {
+        let export = route.compatible(device, &identity).and_then(|()| {
             let probe = Probe::new(device, route)?;
-            Ok((Handle::export_by([&probe.storage], route, Some(&facts))?, probe))
+            Ok((Handle::export_by([&probe.storage], route, Some(&identity))?, probe))
         });
         let ((handle, descriptors), probe) = match export {
             Ok((handle, probe)) => (handle.into_parts(), probe),
@@ -79,11 +79,11 @@ impl Proposer<'_> {
         };
         let answer = self.ask(&Packet::Probe { id: self.id, handle: &handle }, descriptors)?;
         let seen = read_verdict(&mut Reader::new(&answer, "answer"))?;
-        Ok(Probe::judge(&probe.pattern, seen).map(|()| facts))
+        Ok(Probe::judge(&probe.pattern, seen).map(|()| identity))
     }
 
     fn ask(&self, question: &Packet<'_>, descriptors: Vec<OwnedFd>) -> Result<Vec<u8>> {
-        self.end.upgrade().ok_or(Error::Closed)?.post(question, descriptors);
+        self.link.upgrade().ok_or(Error::Closed)?.post(question, descriptors);
         self.inbox.recv().map_err(|_| Error::Closed)
     }
 }
@@ -99,7 +99,7 @@ pub(super) fn answer(proposal: &[u8]) -> Result<Vec<u8>, CoreError> {
     };
     let mut answer = Vec::new();
     write_verdict(&target.clone().map(|device| device.to_string().into()), &mut answer);
-    let pool = target.as_ref().ok().and_then(|&device| Pool::shared(device).ok());
+    let pool = target.as_ref().ok().and_then(|&device| Pool::default_for(device).ok());
     answer.put_size(pool.map_or(0, |pool| pool.stats().budget));
     for _ in 0..reader.get_count()? {
         let (name, theirs) = (reader.get_str()?, read_verdict(&mut reader)?);
@@ -117,11 +117,11 @@ fn find(name: &str) -> Result<Device, CoreError> {
     device.info().map(|_| device)
 }
 
-fn judge_offer(device: Device, name: &str, peer_facts: &[u8]) -> Result<Vec<u8>, CoreError> {
+fn judge_offer(device: Device, name: &str, peer_identity: &[u8]) -> Result<Vec<u8>, CoreError> {
     let route = device.route(name)?;
-    let facts = route.viable(device)?;
-    route.compatible(device, peer_facts)?;
-    Ok(facts)
+    let identity = route.viable(device)?;
+    route.compatible(device, peer_identity)?;
+    Ok(identity)
 }
 
 /// The receiver's answer to a probe: the bytes that it sees.
@@ -137,8 +137,8 @@ fn as_verdict(outcome: Result<Vec<u8>, CoreError>) -> Verdict {
 
 fn write_verdict(verdict: &Verdict, bytes: &mut Vec<u8>) {
     let (works, field) = match verdict {
-        Ok(facts) if facts.len() <= MAX_FIELD => (true, facts.as_slice()),
-        Ok(_) => (false, &b"the route's facts are over 1024 bytes"[..]),
+        Ok(identity) if identity.len() <= MAX_FIELD => (true, identity.as_slice()),
+        Ok(_) => (false, &b"the route's identity is over 1024 bytes"[..]),
         Err(reason) => (false, &reason.as_bytes()[..reason.len().min(MAX_FIELD)]),
     };
     bytes.put(works.into());

@@ -14,7 +14,7 @@ use storage_core::{Error as CoreError, Handle, ImportCache, StorageMut};
 
 use super::staging::Chunk;
 use super::talks;
-use crate::connection::end::End;
+use crate::connection::link::Link;
 use crate::connection::packet::Packet;
 use crate::{Error, Result};
 
@@ -49,11 +49,11 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    pub fn start(end: &Arc<End>) -> Result<Self> {
+    pub fn start(link: &Arc<Link>) -> Result<Self> {
         let (jobs, inbox) = mpsc::channel();
         let shared = Arc::<Shared>::default();
         let run = Run {
-            end: Arc::downgrade(end),
+            link: Arc::downgrade(link),
             shared: shared.clone(),
             imports: ImportCache::default(),
             partial: BTreeMap::new(),
@@ -93,7 +93,7 @@ impl Worker {
 }
 
 struct Run {
-    end: Weak<End>,
+    link: Weak<Link>,
     shared: Arc<Shared>,
     imports: ImportCache,
     partial: BTreeMap<u64, StorageMut>,
@@ -105,10 +105,11 @@ impl Run {
             let is_upload = matches!(job, Job::Upload(_));
             let outcome = catch_unwind(AssertUnwindSafe(|| self.work(job)));
             let panicked =
-                |_| Err(CoreError::backend("a back end", "a hook", "it panicked").into());
-            if let (Err(error), Some(end)) = (outcome.unwrap_or_else(panicked), self.end.upgrade())
+                |_| Err(CoreError::backend("a back link", "a hook", "it panicked").into());
+            if let (Err(error), Some(link)) =
+                (outcome.unwrap_or_else(panicked), self.link.upgrade())
             {
-                end.fail(error);
+                link.fail(error);
             }
             if is_upload {
                 let mut uploads = lock(&self.shared.uploads);
@@ -131,8 +132,8 @@ impl Run {
                 return Ok(());
             }
         };
-        if let Some(end) = self.end.upgrade() {
-            end.post(&Packet::Answer { id, answer: &answer }, Vec::new());
+        if let Some(link) = self.link.upgrade() {
+            link.post(&Packet::Answer { id, answer: &answer }, Vec::new());
         }
         Ok(())
     }
@@ -140,7 +141,7 @@ impl Run {
     /// Tries until it works or nobody wants it: the sender has been told that it is delivered.
     fn upload(&mut self, mut chunk: Chunk) -> Result<()> {
         let mut pauses = Backoff::default();
-        while self.end.upgrade().is_some_and(|end| !end.receiver_closed.load(Acquire))
+        while self.link.upgrade().is_some_and(|link| !link.receiver_closed.load(Acquire))
             && !lock(&self.shared.uploads).aborted.contains(&chunk.transfer)
         {
             match chunk.upload(&self.imports, &mut self.partial).map_err(Error::from) {

@@ -1,0 +1,33 @@
+//! What a record has before its message's head.
+
+use storage_core::Result;
+use storage_core::transport::{Reader, Writer};
+
+/// In a record's first number, below the count of packets that it needs.
+pub(super) const SPILLED: u64 = 1;
+pub(super) const HAS_DEVICE_PART: u64 = 2;
+pub(super) const FLAG_BITS: u32 = 2;
+
+/// One recording of an event, which the message comes after.
+#[derive(Clone, Copy)]
+pub(crate) struct Signal {
+    /// The number of the packet that brought the event.
+    pub event: u64,
+    pub serial: u64,
+}
+
+impl Signal {
+    pub fn write_all(signals: &[Self], bytes: &mut Vec<u8>) {
+        bytes.put_size(signals.len());
+        for signal in signals {
+            bytes.put(signal.event);
+            bytes.put(signal.serial);
+        }
+    }
+
+    pub fn read_all(reader: &mut Reader<'_>) -> Result<Vec<Self>> {
+        (0..reader.get_count()?)
+            .map(|_| Ok(Self { event: reader.get()?, serial: reader.get()? }))
+            .collect()
+    }
+}
