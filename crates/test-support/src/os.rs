@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::env::consts::ARCH;
 use std::fs::File;
+use std::os::unix::fs::PermissionsExt;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, mpsc};
@@ -33,10 +34,24 @@ pub fn use_up_descriptors(spare: usize) -> Vec<File> {
     files
 }
 
+/// Limits the address space to what is in use and `spare` bytes.
+pub fn leave_address_space(spare: usize) {
+    let sizes = std::fs::read_to_string("/proc/self/statm").unwrap();
+    let pages: usize = sizes.split(' ').next().unwrap().parse().unwrap();
+    set_limit(Resource::As, (pages * rustix::param::page_size() + spare) as u64);
+}
+
 /// Skips the test unless it can start processes of another user.
 pub fn require_root() {
     if !geteuid().is_root() {
         crate::harness::ask_for_root();
+    }
+}
+
+/// Lets every user into the test's working directory, and make files there.
+pub fn open_home_to_all() {
+    for folder in [".", ".."] {
+        std::fs::set_permissions(folder, PermissionsExt::from_mode(0o777)).unwrap();
     }
 }
 

@@ -5,11 +5,17 @@ mod broken_peers;
 mod containers;
 mod costs;
 mod crashes;
+mod drivers;
+mod faulty_device;
 mod forks;
+mod in_flight;
 mod listeners;
 mod messages;
 mod peers;
 mod queues;
+mod scale;
+mod shortages;
+mod users;
 mod waiting;
 
 fn main() {
@@ -19,10 +25,15 @@ fn main() {
         containers::TESTS,
         costs::TESTS,
         crashes::TESTS,
+        drivers::TESTS,
         forks::TESTS,
+        in_flight::TESTS,
         listeners::TESTS,
         messages::TESTS,
         queues::TESTS,
+        scale::TESTS,
+        shortages::TESTS,
+        users::TESTS,
         waiting::TESTS,
     ]);
 }

@@ -4,6 +4,7 @@ mod adoption;
 mod forks;
 mod handles;
 mod pools;
+mod scale;
 mod tensors;
 
 fn main() {
@@ -12,6 +13,7 @@ fn main() {
         forks::TESTS,
         handles::TESTS,
         pools::TESTS,
+        scale::TESTS,
         tensors::TESTS,
     ]);
 }

@@ -1,0 +1,142 @@
+//! A device over host memory, whose driver misbehaves in this process when it is told to.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use storage_core::backend::{self, Backend, DeviceInfo, Event, Exported, Memory, Route};
+use storage_core::host::SharedMemory;
+use storage_core::{Device, Error, Pool, Result, Stream, Tensor, Uuid};
+use test_support::*;
+
+pub const MEMORY: usize = 64 * MIB;
+
+pub static REFUSES_IMPORTS: AtomicBool = AtomicBool::new(false);
+/// Longer writes fail.
+pub static LONGEST_WRITE: AtomicUsize = AtomicUsize::new(usize::MAX);
+/// While this is set, no event is done and no stream can be waited for.
+pub static IS_BUSY: AtomicBool = AtomicBool::new(false);
+
+/// Registers the device.
+pub fn pool() -> Pool {
+    backend::register(Faulty).unwrap();
+    Pool::builder("faulty:0".parse().unwrap()).build().unwrap()
+}
+
+pub fn tensor(pool: &Pool, len: usize, seed: usize) -> Tensor {
+    Tensor::from(filled(&Pool::host(), len, seed)).copy_to(pool).unwrap()
+}
+
+#[track_caller]
+pub fn assert_on_device(tensor: &Tensor, seed: usize) {
+    assert_eq!(tensor.device().backend(), "faulty");
+    assert_filled(Ok(&tensor.to_vec::<u8>().unwrap()), seed);
+}
+
+fn refusal(call: &str) -> Error {
+    Error::backend("faulty", call, "out of order")
+}
+
+struct Faulty;
+struct Allocation(SharedMemory);
+
+impl Backend for Faulty {
+    fn name(&self) -> &str {
+        "faulty"
+    }
+
+    fn devices(&self) -> Result<Vec<DeviceInfo>> {
+        Ok(vec![DeviceInfo::new("faulty", Uuid([9; 16]), MEMORY)])
+    }
+
+    fn routes(&self) -> Vec<Arc<dyn Route>> {
+        vec![Arc::new(Self)]
+    }
+
+    fn allocate(&self, _: Device, len: usize, _: Option<&str>) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(Allocation(SharedMemory::create(len)?)))
+    }
+
+    fn synchronize(&self, _: Device, _: Stream) -> Result<()> {
+        while IS_BUSY.load(SeqCst) {
+            std::thread::sleep(SHORT / 10);
+        }
+        Ok(())
+    }
+}
+
+impl Route for Faulty {
+    fn name(&self) -> &str {
+        "faulty-ipc"
+    }
+
+    fn priority(&self) -> i32 {
+        1
+    }
+
+    fn viable(&self, _: Device) -> Result<Vec<u8>> {
+        Ok(Vec::new())
+    }
+
+    fn export(&self, memory: &dyn Memory, _: Option<&[u8]>) -> Result<Exported> {
+        let Allocation(shared) = (memory as &dyn std::any::Any).downcast_ref().unwrap();
+        Ok(Exported::new(Vec::new(), vec![shared.descriptor()?]))
+    }
+
+    fn import(&self, _: Device, size: usize, mut from: Exported) -> Result<Box<dyn Memory>> {
+        if REFUSES_IMPORTS.load(SeqCst) {
+            return Err(refusal("import"));
+        }
+        Ok(Box::new(Allocation(SharedMemory::from_fd(from.descriptors.remove(0), size)?)))
+    }
+
+    fn create_event(&self, _: Device) -> Result<Option<Box<dyn Event>>> {
+        Ok(Some(Box::new(Self)))
+    }
+
+    fn import_event(&self, _: Device, _: Exported) -> Result<Box<dyn Event>> {
+        Ok(Box::new(Self))
+    }
+}
+
+/// Its events are of no use to another process.
+impl Event for Faulty {
+    fn export(&self, _: Option<&[u8]>) -> Result<Exported> {
+        Ok(Exported::default())
+    }
+
+    fn record(&self, _: Stream) -> Result<()> {
+        Ok(())
+    }
+
+    fn wait(&self, _: Stream) -> Result<()> {
+        Err(refusal("wait"))
+    }
+
+    fn is_done(&self) -> bool {
+        !IS_BUSY.load(SeqCst)
+    }
+}
+
+#[allow(unsafe_code, reason = "`Memory` states a contract")]
+// SAFETY: the size is fixed and there is no host pointer.
+unsafe impl Memory for Allocation {
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        self.0.read(offset, into)
+    }
+
+    fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
+        match from.len() <= LONGEST_WRITE.load(SeqCst) {
+            true => self.0.write(offset, from),
+            false => Err(refusal("write")),
+        }
+    }
+
+    fn outlives_exporter(&self) -> bool {
+        true
+    }
+}
