@@ -37,7 +37,7 @@ fn run(suite: &mut Suite) -> Result<()> {
         ("reuse by the next allocation", Call::NextAllocation { held: 1 }),
         ("reuse by the next allocation, 1,000,000 held", Call::NextAllocation { held: 1_000_000 }),
         ("reuse by an allocation waiting at the budget", Call::WaitingAllocation),
-        ("wait_until_returned wakes", Call::WaitUntilReturned),
+        ("wait_until_released wakes", Call::WaitUntilReleased),
         ("recv wakes", Call::Recv),
         ("poll_fd wakes", Call::PollFd),
         ("a send at the capacity wakes", Call::SendAtCapacity),

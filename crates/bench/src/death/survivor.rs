@@ -22,7 +22,7 @@ const WAITS_MS: [u64; 6] = [5, 100, 104, 108, 112, 116];
 pub enum Call {
     NextAllocation { held: usize },
     WaitingAllocation,
-    WaitUntilReturned,
+    WaitUntilReleased,
     Recv,
     PollFd,
     SendAtCapacity,
@@ -62,10 +62,10 @@ fn delay(call: Call, wait: Duration) -> Result<Duration> {
             drop(message);
             kill_during(victim, wait, || Ok(pool.allocate_timeout(BLOCK, PATIENCE).map(drop)?))
         }
-        Call::WaitUntilReturned => {
+        Call::WaitUntilReleased => {
             let (victim, _connection) = victim::start(&options, &message, None)?;
             kill_during(victim, wait, || {
-                ensure!(message.tensors[0].storage().wait_until_returned(PATIENCE)?, "still held");
+                ensure!(message.tensors[0].storage().wait_until_released(PATIENCE)?, "still held");
                 Ok(())
             })
         }

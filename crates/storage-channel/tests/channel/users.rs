@@ -43,7 +43,7 @@ fn each_of_two_users_must_allow_the_other() {
         });
         assert_fails!(
             refused.recv_timeout(LONG),
-            Error::Refused { user: BORROWER, by: "listener" }
+            Error::Refused { user: BORROWER, by: "listener", .. }
         );
         eventually("the refused loan is back", || scribble(&pool, MIB) == 2);
         assert_fails!(connect("open"), Error::Refused { user: LENDER, .. }, "allow_user");
@@ -68,7 +68,7 @@ fn a_listener_refuses_root_as_it_does_any_other_user() {
     lender.ask("listen");
     let end = Options::new().allow_user(LENDER).connect("socket").unwrap();
     lender.ask("refuse");
-    assert_fails!(end.recv_timeout(LONG), Error::Refused { user: 0, by: "listener" });
+    assert_fails!(end.recv_timeout(LONG), Error::Refused { user: 0, by: "listener", .. });
     lender.join();
 }
 
