@@ -1,11 +1,14 @@
 //! The project's tests, checks and benchmarks, as `cargo xtask`.
 
 mod aarch64;
+mod asan;
 mod bench;
 mod conda;
+mod fuzz;
 mod gpu_bundle;
 mod python;
 mod runner;
+mod sanitizer;
 mod steps;
 mod tally;
 mod test_output;
@@ -46,10 +49,14 @@ enum Task {
     Bench(bench::Options),
     /// Kills processes at random under load.
     Chaos {
-        /// `--kills N`, `--seed S`, `--device D`.
+        /// `--kills N`, `--seed S`, `--device D`, `--stand-in [PROFILE]`, `--plant FAULT`.
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         arguments: Vec<String>,
     },
+    /// Feeds each decoder bad input under libFuzzer. It needs a C++ compiler.
+    Fuzz(fuzz::Options),
+    /// Runs the core crates' tests under AddressSanitizer.
+    Asan,
     /// Makes a folder that tests and benchmarks on a GPU machine with no toolchain or network.
     GpuBundle(gpu_bundle::Options),
     /// Builds the Python package for aarch64, such as a Jetson, on an x86-64 machine.
@@ -90,9 +97,15 @@ fn main() -> Result<()> {
         }
         Task::Bench(options) => bench::run(&workspace, &options),
         Task::Chaos { arguments } => {
-            let mut chaos = workspace.cargo("run --release --package tensorlend-chaos --");
-            runner::execute(chaos.args(arguments))
+            let mut chaos = workspace.cargo("run --release --package tensorlend-chaos");
+            // Any other run is of the library as it ships.
+            if arguments.iter().any(|argument| argument.starts_with("--plant")) {
+                chaos.arg("--features=fault-injection");
+            }
+            runner::execute(chaos.arg("--").args(arguments))
         }
+        Task::Fuzz(options) => fuzz::run(&workspace, &options),
+        Task::Asan => conclude(&asan::run(&workspace), Skips::Any),
         Task::GpuBundle(options) => gpu_bundle::build(&workspace, &options).map(drop),
         Task::Aarch64 { arguments } => aarch64::cargo(&workspace, &arguments),
         Task::Aarch64Wheel => aarch64::release_wheel(&workspace),

@@ -1,0 +1,19 @@
+//! Bad and random input, from a fixed seed. `TENSORLEND_TEST_SEED` chooses another.
+
+mod cases;
+mod pools;
+mod round_trips;
+mod scribbled;
+mod scribbler;
+mod targets;
+mod tensors;
+
+fn main() {
+    test_support::run(&[
+        pools::TESTS,
+        round_trips::TESTS,
+        scribbled::TESTS,
+        targets::TESTS,
+        tensors::TESTS,
+    ]);
+}

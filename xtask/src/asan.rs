@@ -1,0 +1,57 @@
+//! `cargo xtask asan`: the tests of the crates that have `unsafe` code, under AddressSanitizer.
+
+use std::fs;
+
+use anyhow::{Result, anyhow};
+
+use crate::runner::Runner;
+use crate::sanitizer;
+use crate::steps::Step;
+use crate::tally::{Skip, Tally};
+use crate::workspace::Workspace;
+
+const PACKAGES: [&str; 6] = [
+    "storage-core",
+    "storage-channel",
+    "storage-checkpoint",
+    "storage-privateuse",
+    "storage-cuda",
+    "tensorlend-adversary",
+];
+
+/// The tests that cannot work under the sanitizer, and why.
+const SKIPPED: &[(&str, &str)] = &[];
+
+pub fn run(workspace: &Workspace) -> Tally {
+    let mut tally = Runner::run(workspace, &Step { name: "asan", run: test });
+    let skip = |&(test, reason): &(&str, &str)| Skip { test: test.into(), reason: reason.into() };
+    tally.skips.extend(SKIPPED.iter().map(skip));
+    tally
+}
+
+fn test(runner: &mut Runner) -> Result<()> {
+    let reports = runner.workspace.scratch()?.join("asan-reports");
+    let _ = fs::remove_dir_all(&reports);
+    fs::create_dir(&reports)?;
+    // The CUDA stand-in is loaded later, and takes the sanitizer's functions from the test.
+    let flags = ["-Clink-arg=-rdynamic"];
+    let words = "test --no-fail-fast --tests";
+    let mut command = sanitizer::cargo(runner.workspace, "asan", words, &flags)?;
+    command.args(PACKAGES.map(|package| format!("--package={package}")));
+    command.arg("--").args(SKIPPED.iter().map(|(test, _)| format!("--skip={test}")));
+    // A forked child leaks its parent's state on purpose, and tests ask for too much memory.
+    let options = "detect_leaks=0:allocator_may_return_null=1";
+    command.env("ASAN_OPTIONS", format!("{options}:log_path='{}/process'", reports.display()));
+    runner.test(command)?;
+
+    // No test would notice a fault in a process that it was going to kill anyway.
+    for entry in fs::read_dir(reports)? {
+        let path = entry?.path();
+        let report = fs::read_to_string(&path)?;
+        if report.contains("ERROR: ") {
+            println!("{report}");
+            runner.record(Err(anyhow!("the sanitizer reports an error in {}", path.display())));
+        }
+    }
+    Ok(())
+}
