@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from reading import Reading
 from torch.utils.data import DataLoader
 
 BATCHES = 64
@@ -23,7 +24,7 @@ def dicts() -> list[dict[str, torch.Tensor]]:
     return [{f"field {n}": torch.ones(64) for n in range(200)} for _ in range(4)]
 
 
-def epoch(loader: type[DataLoader[Any]], samples: Samples) -> float:
+def epoch(loader: type[DataLoader[Any]], samples: Samples) -> Reading:
     """Batches per second. The loop checks one number per page."""
     batch = samples()
     start = time.perf_counter()
@@ -31,4 +32,4 @@ def epoch(loader: type[DataLoader[Any]], samples: Samples) -> float:
         for tensor in tensors.values():
             if not (tensor.numpy().reshape(-1)[::1024] == 1).all():
                 raise RuntimeError("the loader gave wrong numbers")
-    return BATCHES / (time.perf_counter() - start)
+    return Reading(BATCHES / (time.perf_counter() - start))

@@ -4,26 +4,27 @@ import argparse
 import json
 import multiprocessing
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import hand_off
 import loading
-import round_trip
 import torch
+from reading import Reading
 
 import tensorlend.torch as tlt
 import tensorlend.torch.multiprocessing as ours
 
-Measure = Callable[[], float]
+Measure = Callable[[], Reading]
 
 
 @dataclass
 class Case:
     name: str
     ours: Measure
-    target: float
+    target: float | None = None
 
 
 @dataclass
@@ -37,17 +38,21 @@ class Group:
 
 
 def groups() -> Iterator[Group]:
-    sizes = [("4 KiB", 4 << 10, 15, 5), ("1 MiB", 1 << 20, 10, 4), ("64 MiB", 64 << 20, 8, 1.8)]
+    sizes = [("4 KiB", 4 << 10, 18, 5), ("1 MiB", 1 << 20, 10, 4), ("64 MiB", 64 << 20, 8, 1.8)]
     for label, size, connection_target, queue_target in sizes:
-        connection = partial(round_trip.over_connection, size)
-        queue = partial(round_trip.over_queue, ours, size)
+        connection = partial(hand_off.over_connection, size)
+        queue = partial(hand_off.over_queue, ours, size)
         cases = [
             Case(f"Python connection, filled {label}", connection, connection_target),
             Case(f"Python Queue, filled {label}", queue, queue_target),
         ]
-        theirs = partial(round_trip.over_queue, torch.multiprocessing, size)
+        theirs = partial(hand_off.over_queue, torch.multiprocessing, size)
         yield Group("torch Queue", "µs", theirs, cases)
-    for label, samples, target in [("images", loading.images, 2.5), ("dicts", loading.dicts, 12)]:
+    for label, count in [("1 consumer", 1), ("2 consumers", 2), ("8 consumers", 8)]:
+        stream = partial(hand_off.to_consumers, size=4 << 10, count=count)
+        case = Case(f"Python Queue to {label}, filled 4 KiB", partial(stream, ours))
+        yield Group("torch Queue", "messages/s", partial(stream, torch.multiprocessing), [case])
+    for label, samples, target in [("images", loading.images, 3.5), ("dicts", loading.dicts, 20)]:
         case = Case(
             f"Python DataLoader, filled {label}",
             partial(loading.epoch, tlt.DataLoader, samples),
@@ -57,32 +62,39 @@ def groups() -> Iterator[Group]:
         yield Group("torch DataLoader", "batches/s", theirs, [case])
 
 
-def in_fresh_process(measure: Measure) -> float:
+def in_fresh_process(measure: Measure) -> Reading:
     reader, writer = multiprocessing.Pipe(duplex=False)
     process = multiprocessing.get_context("fork").Process(target=lambda: writer.send(measure()))
     process.start()
     writer.close()
-    figure = reader.recv()
+    reading = reader.recv()
     process.join()
-    return figure
+    return reading
 
 
 def rows_of(group: Group, runs: int) -> Iterator[dict[str, object]]:
     sides = [group.theirs, *(case.ours for case in group.cases)]
     theirs, *all_ours = zip(*([*map(in_fresh_process, sides)] for _ in range(runs)), strict=True)
-    for case, figures in zip(group.cases, all_ours, strict=True):
-        pairs = zip(figures, theirs, strict=True)
-        speedups = [b / a if group.unit == "µs" else a / b for a, b in pairs]
+    for case, readings in zip(group.cases, all_ours, strict=True):
+        ratios = [a.value / b.value for a, b in zip(readings, theirs, strict=True)]
+        speedups = [1 / ratio if group.unit == "µs" else ratio for ratio in ratios]
         yield {
             "case": case.name,
             "peer": group.peer,
             "unit": group.unit,
-            "ours": statistics.median(figures),
-            "theirs": statistics.median(theirs),
+            **medians("ours", readings),
+            **medians("theirs", theirs),
             "speedup": statistics.median(speedups),
             "speedups": speedups,
-            "target": {"speedup_at_least": case.target},
+            **({"target": {"speedup_at_least": case.target}} if case.target else {}),
         }
+
+
+def medians(side: str, readings: Sequence[Reading]) -> dict[str, float]:
+    figures = {side: statistics.median(reading.value for reading in readings)}
+    if p99s := [reading.p99 for reading in readings if reading.p99 is not None]:
+        figures[f"{side}_p99"] = statistics.median(p99s)
+    return figures
 
 
 def main() -> None:
@@ -101,6 +113,8 @@ def main() -> None:
         group.cases = [case for case in group.cases if any(word in case.name for word in wanted)]
         for row in rows_of(group, 3 if options.quick else 11) if group.cases else ():
             line = "{case}: {ours:.1f} against {theirs:.1f} {unit}, {speedup:.2f}x"
+            line += "; p99 {ours_p99:.1f} against {theirs_p99:.1f}" if "ours_p99" in row else ""
+            line += ", target {target[speedup_at_least]}x" if "target" in row else ""
             print(line.format(**row), flush=True)
             rows.append(row)
     if options.json:
