@@ -19,7 +19,12 @@ def clean_environment():
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     # The registry's crates are compiled once for all of these tests. The checkout's own directory
     # would not do: cargo would take a clone's build for that of the uncommitted changes.
-    return environment | {"CARGO_TARGET_DIR": str(ROOT / "target/install")}
+    environment["CARGO_TARGET_DIR"] = str(ROOT / "target/install")
+    # Optimising takes most of a build, and the wheel has been through it.
+    return environment | {
+        "CARGO_PROFILE_RELEASE_OPT_LEVEL": "0",
+        "CARGO_PROFILE_RELEASE_LTO": "off",
+    }
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 use std::{env, io};
 
 use anyhow::{Context, Result};
@@ -103,7 +104,16 @@ pub struct Package {
 }
 
 impl Package {
-    pub fn build(workspace: &Workspace) -> Result<Self> {
+    /// Builds it, unless an earlier step of this run has.
+    pub fn get(workspace: &Workspace) -> Result<&'static Self> {
+        static BUILT: OnceLock<Package> = OnceLock::new();
+        match BUILT.get() {
+            Some(package) => Ok(package),
+            None => Self::build(workspace).map(|package| BUILT.get_or_init(|| package)),
+        }
+    }
+
+    fn build(workspace: &Workspace) -> Result<Self> {
         let (tools, directory) =
             (Environment::newest(workspace)?, workspace.scratch()?.join("python"));
         match fs::remove_dir_all(&directory) {
@@ -128,6 +138,6 @@ impl Package {
 }
 
 pub fn benchmark(workspace: &Workspace) -> Result<Command> {
-    let package = Package::build(workspace)?;
+    let package = Package::get(workspace)?;
     Ok(package.python(workspace, &Environment::newest(workspace)?, "python/benchmarks/run.py"))
 }

@@ -8,7 +8,7 @@ use crate::python::{Environment, Package};
 use crate::runner::Runner;
 
 fn pytest(runner: &Runner, environment: &Environment, markers: &str) -> Result<Command> {
-    let package = Package::build(runner.workspace)?;
+    let package = Package::get(runner.workspace)?;
     let mut command = package.python(runner.workspace, environment, "-m pytest -q -rsfE -m");
     command.arg(markers).env("TENSORLEND_TEST_WHEEL", &package.wheel);
     Ok(command)
