@@ -1,10 +1,20 @@
 """Lend tensors between processes on one Linux host, without a copy.
 
 This package needs neither torch nor NumPy. `tensorlend.torch` has what is particular to torch.
+
+    >>> import tensorlend as tl
+    >>> here, there = tl.pipe()  # Either end can be an argument of a `Process`.
+    >>> frame = tl.empty(4, "uint8")
+    >>> here.send({"frame": frame})
+    Receipt(copies=())
+    >>> there.recv()["frame"].write(b"lent")
+    >>> frame.tobytes()
+    b'lent'
 """
 
-from ._checkpoints import Checkpoint, Transfer, attach, load, save
-from ._devices import DeviceInfo, devices, load_plugin
+from . import _reducers  # noqa: F401
+from ._checkpoints import Checkpoint, attach, load, save
+from ._devices import devices, load_plugin
 from ._errors import (
     BudgetError,
     CheckpointFormatError,
@@ -39,7 +49,7 @@ from ._native import (
     tensor,
     view,
 )
-from ._reports import Copy, Route
+from ._reports import Copied, DeviceInfo, Receipt, RouteReport, Transfer
 
 __all__ = [
     "BudgetError",
@@ -47,7 +57,7 @@ __all__ = [
     "CheckpointFormatError",
     "ClosedError",
     "Connection",
-    "Copy",
+    "Copied",
     "CopyRefusedError",
     "CopyWarning",
     "DeviceError",
@@ -60,7 +70,8 @@ __all__ = [
     "Message",
     "PeerError",
     "Pool",
-    "Route",
+    "Receipt",
+    "RouteReport",
     "Tensor",
     "TimedOutError",
     "Transfer",
@@ -83,3 +94,8 @@ __all__ = [
     "tensor",
     "view",
 ]
+
+# Tracebacks and pickles then use the names that will stay.
+for _item in map(globals().get, __all__):
+    if isinstance(_item, type) and _item.__module__ != __name__:
+        _item.__module__ = __name__

@@ -4,26 +4,16 @@ import collections
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from . import _native
 from ._errors import CopyRefusedError, CopyWarning, UnsupportedError
 from ._native import Pool, Tensor
+from ._reports import Transfer
 
 Value = TypeVar("Value")
 Path = str | os.PathLike[str]
 Progress = Callable[[int, int], object]
-
-
-class Transfer(NamedTuple):
-    """Bytes that went between a file and memory in one way."""
-
-    path: str
-    """`host`, `direct`, `compatibility`, `unknown` or `fallback`."""
-    nbytes: int
-    """How many."""
-    reason: str | None
-    """Why they took no better path."""
 
 
 class Checkpoint(dict[str, Value]):
@@ -32,6 +22,7 @@ class Checkpoint(dict[str, Value]):
     def __init__(
         self,
         tensors: Mapping[str, Value] | Iterable[tuple[str, Value]] = (),
+        *,
         metadata: Mapping[str, str] | None = None,
         transfers: Iterable[Transfer] = (),
     ) -> None:
@@ -61,11 +52,16 @@ def load(
     `names` picks tensors. With `frozen` they are read-only in every process. `strict` refuses to
     reach a device through our host buffers. `progress(done, total)` is given counts of bytes, on
     any thread but one call at a time, and ends the load if it raises.
+
+        >>> _ = tl.save({"bias": tl.empty(3)}, "model.safetensors", {"step": "9"})
+        >>> weights = tl.load("model.safetensors")
+        >>> weights["bias"].shape, weights.metadata
+        ((3,), {'step': '9'})
     """
     tensors, metadata, transfers = _native.load(
         path, device, pool, _listed(names), frozen, strict, progress
     )
-    return Checkpoint(tensors, metadata, map(Transfer._make, transfers))
+    return Checkpoint(tensors, metadata=metadata, transfers=transfers)
 
 
 def save(
@@ -80,6 +76,10 @@ def save(
 
     Views and tied weights need no preparing. Whatever fails or is killed, `path` is the old file or
     the new, whole. `strict` and `progress` are as for `load`.
+
+        >>> (transfer,) = tl.save({"bias": tl.empty(3)}, "model.safetensors")
+        >>> transfer.path, transfer.nbytes
+        ('host', 12)
     """
     if not isinstance(tensors, Mapping):
         raise UnsupportedError(f"expected tensors by name, not a {type(tensors).__name__}")
@@ -87,8 +87,7 @@ def save(
     for text in (*tensors, *metadata, *metadata.values()):
         if not isinstance(text, str):
             raise UnsupportedError(f"names and metadata must be strings, and {text!r} is not one")
-    transfers = _native.save(list(tensors.items()), path, metadata, strict, progress)
-    return list(map(Transfer._make, transfers))
+    return _native.save(list(tensors.items()), path, metadata, strict, progress)
 
 
 def attach(
@@ -106,13 +105,22 @@ def attach(
     missing server is an `OSError` at once. `copy_on_write` makes host tensors writable, and what is
     written private. Weights that have to be copied give a `CopyWarning`, or with `strict` an error.
     The server must be this user's, or that of one in `allow_users`.
+
+        >>> import subprocess, sys
+        >>> _ = tl.save({"bias": tl.empty(3)}, "model.safetensors")
+        >>> serve = "-m tensorlend serve model.safetensors --socket weights.sock"
+        >>> server = subprocess.Popen([sys.executable, *serve.split()])
+        >>> tl.attach("weights.sock", timeout=60)["bias"].frozen
+        True
+        >>> server.terminate()
+        >>> _ = server.wait()
     """
     tensors, metadata, copied, reason = _native.attach(
         socket_path, timeout, _listed(names), copy_on_write, {"allow_users": allow_users}
     )
     if copied:
         report_copies(f"{len(copied)} of the tensors could not be lent: {reason}", strict)
-    return Checkpoint(tensors, metadata)
+    return Checkpoint(tensors, metadata=metadata)
 
 
 def report_copies(text: str, strict: bool) -> None:

@@ -3,10 +3,11 @@
 import os
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from . import _native
 from ._errors import DeviceError, Error
+from ._reports import DeviceInfo
 
 Value = TypeVar("Value")
 Call = tuple[Callable[..., object], tuple[Any, ...]]
@@ -15,28 +16,14 @@ Call = tuple[Callable[..., object], tuple[Any, ...]]
 _setup: list[Call] = []
 
 
-class DeviceInfo(NamedTuple):
-    """A device of this process."""
-
-    name: str
-    """What `device` arguments take, such as `"cuda:0"`. Another process may number it otherwise."""
-    product: str
-    """The product's name."""
-    uuid: str
-    """Its identity in every process."""
-    memory: int
-    """The bytes that this process may use."""
-    routes: list[str]
-    """The routes that could lend its memory without a copy, best first."""
-    passed_over: list[tuple[str, str]]
-    """The routes that do not work here, each with the reason."""
-
-
 def devices(backend: str | None = None) -> list[DeviceInfo]:
     """List the devices of one back end, or of every one that can start.
 
     This starts the drivers, which a process that is forked afterwards cannot use. Name a back end
     to get a `DeviceError` that says why it cannot start.
+
+        >>> [info.device for info in tl.devices("cpu")]
+        ['cpu']
     """
     if backend is not None:
         return _native.devices_of(backend)

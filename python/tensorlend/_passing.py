@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from . import _devices, _native
 from ._errors import UnsupportedError
-from ._native import Connection, Tensor
+from ._native import Tensor
 
 Reduced = tuple[Any, ...]
 
@@ -106,27 +106,3 @@ def hand_over(tensors: Sequence[Tensor]) -> Ticket:
 def take_over(passed: Ticket) -> list[Tensor]:
     with redeem(passed) as fd:
         return _native.QueueReceiver(fd).recv().tensors
-
-
-def reduce_tensor(tensor: Tensor) -> Reduced:
-    if not is_spawning():
-        raise UnsupportedError(
-            "a tensorlend.Tensor cannot be pickled: send it over a connection or through "
-            "tensorlend.torch.multiprocessing, or pass it as an argument of a Process"
-        )
-    return _rebuild_tensor, (hand_over([tensor]),)
-
-
-def _rebuild_tensor(passed: Ticket) -> Tensor:
-    return take_over(passed)[0]
-
-
-def reduce_connection(fd: int, options: dict[str, Any] | None) -> Reduced:
-    # A pool belongs to one process.
-    portable = {name: value for name, value in (options or {}).items() if name != "pool"}
-    return _rebuild_connection, (ticket(fd), portable)
-
-
-def _rebuild_connection(passed: Ticket, options: dict[str, Any]) -> Connection:
-    with redeem(passed) as fd:
-        return _native.open_connection(fd, **options)

@@ -1,9 +1,10 @@
-"""What a transfer did, so that no copy goes unnoticed."""
+"""What a call did or found. A record may gain fields, so none is a tuple."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 
-class Copy(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Copied:
     """A tensor that a send could not lend."""
 
     tensor: int
@@ -14,14 +15,53 @@ class Copy(NamedTuple):
     """Why it could not be lent."""
 
 
-class Route(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Receipt:
+    """What a send did, so that no copy goes unnoticed."""
+
+    copies: tuple[Copied, ...]
+    """Empty if every tensor was lent."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouteReport:
     """How memory on one device reaches the peer."""
 
     device: str
     """The device here."""
     peer_device: str | None
     """The peer's name for the device where it arrives."""
-    name: str | None
+    route: str | None
     """The best route that both ends can use, if there is one."""
     passed_over: list[tuple[str, str]]
     """The routes that cannot be used, best first, each with the reason."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transfer:
+    """Bytes that went between a file and memory in one way."""
+
+    path: str
+    """`host`, `direct`, `compatibility`, `unknown` or `fallback`."""
+    nbytes: int
+    """How many."""
+    reason: str | None
+    """Why they took no better path."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceInfo:
+    """A device of this process."""
+
+    device: str
+    """What `device` arguments take, such as `"cuda:0"`. Another process may number it otherwise."""
+    name: str
+    """The product's name."""
+    uuid: str
+    """Its identity in every process."""
+    memory: int
+    """The bytes that this process may use."""
+    routes: list[str]
+    """The routes that could lend its memory without a copy, best first."""
+    passed_over: list[tuple[str, str]]
+    """The routes that do not work here, each with the reason."""

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import weakref
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
@@ -92,7 +93,8 @@ class ForeignBytes:
             self.driver.call("cuEventCreate", byref(event := c_void_p()), 0)
             self.driver.call("cuEventRecord", event, c_void_p(self.stream))
             self.driver.call("cuStreamWaitEvent", c_void_p(stream), event, 0)
-        capsule = np.empty(self.nbytes, np.uint8).__dlpack__()
+        self.exported = weakref.ref(array := np.empty(self.nbytes, np.uint8))
+        capsule = array.__dlpack__()
         address, device = head_of(capsule)
         address.value, device[:] = self.address, self.__dlpack_device__()
         return capsule

@@ -43,6 +43,10 @@ def socket(tmp_path_factory):
         yield socket
 
 
+def host_transfer(nbytes):
+    return tl.Transfer(path="host", nbytes=nbytes, reason=None)
+
+
 @pytest.mark.newest
 def test_the_safetensors_package_reads_views_ties_and_every_library(tmp_path):
     from safetensors import safe_open
@@ -62,20 +66,20 @@ def test_the_safetensors_package_reads_views_ties_and_every_library(tmp_path):
         assert file.metadata() == {"step": "9"}
         read = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     assert_same(read, tensors | {"array": torch.arange(5).flip(0).short(), "lent": matrix})
-    assert transfers == [tl.Transfer("host", sum(each.nbytes for each in read.values()), None)]
+    assert transfers == [host_transfer(sum(each.nbytes for each in read.values()))]
 
 
 def test_a_load_tells_its_metadata_path_and_progress(path):
     calls, total = [], sum(tensor.nbytes for tensor in weights().values())
     loaded = tlt.load(path.parent, progress=lambda *counts: calls.append(counts))
     assert_same(loaded, weights())
-    assert (loaded.metadata, loaded.transfers) == ({"format": "pt"}, [("host", total, None)])
+    assert (loaded.metadata, loaded.transfers) == ({"format": "pt"}, [host_transfer(total)])
     assert (calls[0], calls[-1]) == ((0, total), (total, total))
 
 
 def test_a_loaded_checkpoint_serves_as_a_state_dict(path, pipe):
     loaded, stream = tlt.load(path), io.BytesIO()
-    assert pipe[0].send(loaded) == ()
+    assert pipe[0].send(loaded).copies == ()
     assert_same(pipe[1].recv(), weights())
     torch.save(loaded, stream)
     assert_same(torch.load(io.BytesIO(stream.getvalue()), weights_only=True), weights())
@@ -152,7 +156,7 @@ def test_attached_weights_are_frozen_and_can_be_lent_on(socket, pipe):
     attached = tl.attach(socket)
     assert attached.metadata == {"format": "pt"}
     assert all(each.frozen and each.route == "host-memfd" for each in attached.values())
-    assert pipe[0].send(attached) == ()
+    assert pipe[0].send(attached).copies == ()
     assert np.array_equal(np.asarray(pipe[1].recv()["embedding"]), weights()["embedding"])
     assert list(tl.attach(socket, names=["bïas"])) == ["bïas"]
     with pytest.raises(tl.PeerError, match="absent"):
@@ -181,7 +185,7 @@ def test_an_in_place_operation_on_attached_weights_reaches_nobody_else(socket, p
 def test_written_weights_are_private_memory_like_any_other(socket, pipe):
     tensor = tlt.attach(socket)["embedding"].add_(1)
     assert not tlt.is_lent(tensor) and not tensor.is_shared()
-    (copy,) = pipe[0].send(tensor[0, :2])
+    (copy,) = pipe[0].send(tensor[0, :2]).copies
     assert (copy.nbytes, pipe[1].recv().tolist()) == (8, [1, 2])
     assert tlt.is_lent(tlt.share(tensor)) and tensor[0, 0] == 1
 

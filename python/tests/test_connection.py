@@ -16,7 +16,7 @@ def test_nested_objects_arrive_equal(pipe):
     here, there = pipe
     numbers = [0, -1, 2**63 - 1, -(2**63), 2**63, -(2**200), 1.5, -math.inf, 2 - 3j]
     sent = {"n": numbers, (1, "k"): (None, True, False), 3: ["", "é𝄞", b"\0\xff", [], (), {}]}
-    assert here.send(sent) == ()
+    assert here.send(sent).copies == ()
     assert repr(there.recv()) == repr(sent)
 
 
@@ -39,7 +39,7 @@ def test_a_large_payload_arrives_whole(pipe):
 def test_a_view_of_lent_memory_is_shared_both_ways(pipe):
     here, there = pipe
     array = np.asarray(tl.tensor(np.zeros((4, 4))))
-    assert here.send(array[1:, ::2]) == ()
+    assert here.send(array[1:, ::2]).copies == ()
     received = there.recv()
     assert type(received) is np.ndarray
     received[0, 0], array[3, 2] = 1, 2
@@ -60,7 +60,7 @@ def test_a_view_of_lent_memory_is_shared_both_ways(pipe):
 def test_private_memory_of_any_layout_is_one_reported_copy(pipe, array):
     here, there = pipe
     before = tl.stats()
-    (copy,) = here.send(array)
+    (copy,) = here.send(array).copies
     np.testing.assert_array_equal(there.recv(), array)
     assert (copy.tensor, copy.nbytes) == (0, array.nbytes) and "private" in copy.reason
     grew = {name: tl.stats()[name] - before[name] for name in ("copied_bytes", "copies_received")}
@@ -70,7 +70,7 @@ def test_private_memory_of_any_layout_is_one_reported_copy(pipe, array):
 def test_an_array_named_twice_is_copied_once_and_stays_tied(pipe):
     here, there = pipe
     array = np.zeros(4)
-    assert len(here.send([array, array, np.zeros((0, 3))])) == 1
+    assert len(here.send([array, array, np.zeros((0, 3))]).copies) == 1
     first, second, nothing = there.recv()
     assert np.shares_memory(first, second) and nothing.shape == (0, 3)
 
@@ -167,7 +167,8 @@ def test_a_tensor_is_released_when_its_last_holder_drops_it(pipe):
 
 
 def test_routes_are_reported(pipe):
-    assert pipe[0].routes() == [tl.Route("cpu", "cpu", "host-memfd", [])]
+    expected = tl.RouteReport(device="cpu", peer_device="cpu", route="host-memfd", passed_over=[])
+    assert pipe[0].routes() == [expected]
 
 
 def test_a_listener_has_its_path_while_it_is_open(tmp_path):

@@ -2,7 +2,9 @@
 
 import multiprocessing
 import os
+import threading
 import types
+import weakref
 
 import pytest
 import torch
@@ -52,7 +54,7 @@ def test_without_a_driver_cuda_says_so_and_the_host_works(pipe):
     os.environ["TENSORLEND_CUDA_LIBRARY"] = "/no/such/libcuda.so"
     with pytest.raises(tl.DeviceError, match="libcuda"):
         tl.empty(1, device="cuda:0")
-    assert pipe[0].send(tl.empty(1)) == ()
+    assert pipe[0].send(tl.empty(1)).copies == ()
 
 
 @apart
@@ -90,9 +92,9 @@ def test_a_connection_delivers_what_a_slow_stream_wrote(cuda, profile, device_ev
     here, there = tl.pipe(device_events=device_events)
     with child(report_bytes, there):
         for value in (1, 2):
-            copies = here.send(slowly_filled(value), PATIENCE)
+            copies = here.send(slowly_filled(value), PATIENCE).copies
             assert (here.recv(PATIENCE), bool(copies)) == (value, profile == "copy-only")
-        assert here.routes()[-1].name == ROUTES[profile]
+        assert here.routes()[-1].route == ROUTES[profile]
         here.send(None)
 
 
@@ -118,11 +120,34 @@ def test_another_librarys_memory_is_copied_or_where_possible_adopted(cuda, profi
     here, there = tl.pipe()
     with child(report_bytes, there):
         array = ForeignBytes(Driver(), SIZE)
-        (copy,) = here.send(array.fill_slowly(3), PATIENCE)
+        (copy,) = here.send(array.fill_slowly(3), PATIENCE).copies
         assert (copy.nbytes, here.recv(PATIENCE)) == (SIZE, 3)
-        copies = here.send(tl.adopt(array.fill_slowly(4)), PATIENCE)
+        copies = here.send(tl.adopt(array.fill_slowly(4)), PATIENCE).copies
         assert (here.recv(PATIENCE), bool(copies)) == (4, profile == "orin")
         here.send(None)
+
+
+@apart
+def test_another_thread_can_fork_while_adopted_memory_is_given_back(cuda):
+    # Memory that cannot be exported is given back by the thread that drops it.
+    os.environ["CUDA_SIM_PROFILE"] = "orin"
+    array, forked = ForeignBytes(Driver(), SIZE), threading.Event()
+
+    def fork_on_another_thread():
+        thread = threading.Thread(target=run_in_child, args=(int,))
+        thread.start()
+        thread.join()
+        forked.set()
+
+    first = tl.adopt(array)
+    weakref.finalize(array.exported(), fork_on_another_thread)
+    second = tl.adopt(array)
+    # The list of addresses keeps the first until the second is gone.
+    assert first.data_ptr() == second.data_ptr()
+    del first
+    assert not forked.is_set()
+    del second
+    assert forked.wait(PATIENCE)
 
 
 def use_the_host_then_the_device(end, inherited):
@@ -187,7 +212,7 @@ def test_torch_tensors_are_sent_after_torchs_current_stream(cuda):
         for value in (1, 2):
             current.cuda_stream = driver.stream()
             driver.fill_slowly(tensor.data_ptr(), SIZE, value, current.cuda_stream)
-            assert here.send(tensor, PATIENCE) == ()
+            assert here.send(tensor, PATIENCE).copies == ()
             assert here.recv(PATIENCE) == value
         here.send(None)
 
@@ -228,7 +253,7 @@ def use_a_real_gpu():
     with child(double_on_the_gpu, queue := context.Queue(), there, context=context):
         moved, copied = torch.ones(3, device="cuda"), torch.ones(3, device="cuda")
         queue.put(moved)
-        assert len(here.send(copied, PATIENCE)) == 1
+        assert len(here.send(copied, PATIENCE).copies) == 1
         assert [here.recv(PATIENCE).tolist() for _ in range(2)] == [[2, 2]] * 2
         assert copied.tolist() == [1, 1, 1]
         here.send(None)

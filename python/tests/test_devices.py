@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import time
+from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
@@ -42,9 +43,9 @@ def test_a_plugin_gives_devices_by_name(plugin):
         tl.empty(1, device="npu:0")
     assert tl.load_plugin(plugin) == tl.load_plugin(Path(plugin)) == "npu"
     first, second = tl.devices("npu")
-    assert (first.name, first.product, first.routes) == ("npu:0", "Example NPU 0", ["npu-ipc"])
+    assert (first.device, first.name, first.routes) == ("npu:0", "Example NPU 0", ["npu-ipc"])
     assert first.uuid != second.uuid
-    assert {"cpu", "npu:1"} <= {device.name for device in tl.devices()}
+    assert {"cpu", "npu:1"} <= {info.device for info in tl.devices()}
     assert tl.empty((2, 3), device="npu").device == "npu:0"
     with pytest.raises(tl.DeviceError, match="2 device"):
         tl.empty(1, device="npu:2")
@@ -54,7 +55,7 @@ def test_a_plugin_gives_devices_by_name(plugin):
 def test_a_back_end_that_cannot_start_is_left_out_unless_it_is_named(plugin):
     os.environ["EXAMPLE_NPU_VISIBLE"] = "7"
     tl.load_plugin(plugin)
-    assert not any(device.name.startswith("npu") for device in tl.devices())
+    assert not any(info.device.startswith("npu") for info in tl.devices())
     with pytest.raises(tl.DeviceError, match="may list only 0 and 1"):
         tl.devices("npu")
 
@@ -78,10 +79,10 @@ def test_device_memory_is_shared_with_a_spawned_process(plugin, device, route):
     here, there = tl.pipe(strict=True)
     tensor = filled(b"\x29", device)
     with child(add_one, there, context="spawn"):
-        assert here.send(tensor, PATIENCE) == ()
+        assert here.send(tensor, PATIENCE).copies == ()
         assert here.recv(PATIENCE) == route
     assert tensor.tobytes() == b"\x2a"
-    assert tl.Route(device, device, route, []) in here.routes()
+    assert (device, device, route, []) in map(astuple, here.routes())
 
 
 def expect_data(tensor):
@@ -102,7 +103,7 @@ def test_a_tensor_arrives_on_the_same_physical_device(plugin):
     with child(describe_and_echo, there, {"EXAMPLE_NPU_VISIBLE": "1"}):
         with pytest.raises(tl.DeviceError, match="device map"):
             here.send([filled(DATA, "npu:0")], PATIENCE)
-        assert here.send([filled(DATA, "npu:1"), filled(b"host", "cpu")], PATIENCE) == ()
+        assert here.send([filled(DATA, "npu:1"), filled(b"host", "cpu")], PATIENCE).copies == ()
         seen, back = here.recv(PATIENCE)
         here.send(None)
     assert seen == [("npu:0", "npu-ipc", DATA), ("cpu", "host-memfd", b"host")]
@@ -119,7 +120,7 @@ def test_a_device_map_moves_tensors_and_replies_take_its_inverse(plugin, tmp_pat
     tl.load_plugin(plugin)
     listener = tl.listen(tmp_path / "socket", device_map={"npu:0": target})
     with child(connect_and_echo, listener.path), listener.accept(PATIENCE) as end:
-        (copy,) = end.send([filled(DATA, "npu:0")], PATIENCE)
+        (copy,) = end.send([filled(DATA, "npu:0")], PATIENCE).copies
         [(device, _, data)], [back] = end.recv(PATIENCE)
         end.send(None)
     assert (device, data, copy.nbytes) == (target, DATA, len(DATA))
@@ -137,11 +138,11 @@ def test_a_staged_copy_is_reported_or_refused(plugin, options, environment, reas
     (here, there), (strict, far) = tl.pipe(**options), tl.pipe(strict=True, **options)
     with child(describe_and_echo, there), child(describe_and_echo, far):
         tensor = filled(DATA, "npu:0")
-        (copy,) = here.send([tensor], PATIENCE)
+        (copy,) = here.send([tensor], PATIENCE).copies
         assert reason in copy.reason
         [(device, _, data)], _ = here.recv(PATIENCE)
         assert (device, data) == ("npu:0", DATA)
-        assert here.routes()[-1][:3] == ("npu:0", "npu:0", "staged-copy")
+        assert astuple(here.routes()[-1])[:3] == ("npu:0", "npu:0", "staged-copy")
         with pytest.raises(tl.CopyRefusedError, match=reason):
             strict.send([tensor], PATIENCE)
         here.send(None), strict.send(None)

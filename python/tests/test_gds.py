@@ -38,7 +38,7 @@ def test_torchs_recipe_works_unchanged(path, empty):
     for number, tensor in enumerate(targets):
         file.load_storage(tensor.untyped_storage(), offset=4096 * number)
     assert all(map(torch.equal, sources, targets))
-    assert file.last_transfer == ("host", 28, None)
+    assert file.last_transfer == tl.Transfer(path="host", nbytes=28, reason=None)
     assert path.read_bytes()[:4096] == sources[0].numpy().tobytes()
     assert is_open(path)
     del file
@@ -88,7 +88,7 @@ def test_a_transfer_comes_after_the_stream_and_tells_its_path(cuda, path, mode, 
     with gds.GdsFile(path, CREATE) as file:
         file.save_storage(source, 4096)
         file.load_storage(target, 4096)
-        assert file.last_transfer[:2] == (taken, len(DATA))
+        assert (file.last_transfer.path, file.last_transfer.nbytes) == (taken, len(DATA))
     gds.gds_deregister_buffer(source)
     assert target.tobytes() == path.read_bytes()[4096:] == b"\x09" * len(DATA)
     if taken == "fallback":

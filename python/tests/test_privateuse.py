@@ -47,7 +47,7 @@ def test_lent_tensors_and_their_views_cross_a_connection(plugin):
     with child(double_in_place, there):
         tensor = tlt.empty(2, 3, device="acme:1").copy_(torch.arange(6.0).view(2, 3))
         assert tl.view(tensor).device == "npu:1"
-        assert here.send(tensor[:, 1:], PATIENCE) == ()
+        assert here.send(tensor[:, 1:], PATIENCE).copies == ()
         device, strides, values = here.recv(PATIENCE)
         assert (device, strides, values.tolist()) == ("acme:1", (3, 1), [[2, 4], [8, 10]])
         assert tensor.cpu().tolist() == [[0, 2, 4], [3, 8, 10]]
@@ -62,17 +62,17 @@ def test_the_vendors_own_memory_is_copied_unless_it_is_moved_or_adopted(plugin):
     here, there = tl.pipe()
     with child(double_in_place, there):
         tensor = on_device([1.0, 2.0, 3.0])
-        (copy,) = here.send(tensor[1:], PATIENCE)
+        (copy,) = here.send(tensor[1:], PATIENCE).copies
         assert (copy.nbytes, here.recv(PATIENCE)[2].tolist()) == (8, [4, 6])
         assert tensor.cpu().tolist() == [1, 2, 3]
 
         adopted = tlt.as_tensor(tl.adopt(tensor[1:]))
-        assert here.send(adopted, PATIENCE) == () and here.recv(PATIENCE)
+        assert here.send(adopted, PATIENCE).copies == () and here.recv(PATIENCE)
         assert tensor.cpu().tolist() == [1, 4, 6]
 
         moved = on_device([5.0])
         assert not tlt.is_lent(moved) and tlt.is_lent(tlt.share(moved))
-        assert here.send(moved, PATIENCE) == () and here.recv(PATIENCE)
+        assert here.send(moved, PATIENCE).copies == () and here.recv(PATIENCE)
         assert moved.cpu().tolist() == [10]
         here.send(None)
 

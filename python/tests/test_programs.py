@@ -80,9 +80,11 @@ def test_a_framework_trains_with_a_small_dev_shm_only_after_install(framework, t
 
 def test_the_benchmark_writes_its_rows(tmp_path):
     path = tmp_path / "rows.json"
-    run(sys.executable, ROOT / "python/benchmarks/run.py", "--quick", "--json", path, "4 KiB")
+    cases = ["connection, filled 4 KiB", "Queue, filled 4 KiB", "2 consumers"]
+    run(sys.executable, ROOT / "python/benchmarks/run.py", "--quick", "--json", path, *cases)
     rows = json.loads(path.read_text())
-    assert len(rows) == 2 and all(row["speedup"] > 0 and "filled" in row["case"] for row in rows)
+    assert len(rows) == 3 and all(row["speedup"] > 0 and "filled" in row["case"] for row in rows)
+    assert all(row["ours_p99"] >= row["ours"] and row["theirs_p99"] > 0 for row in rows[:2])
 
 
 @pytest.mark.timeout(900)

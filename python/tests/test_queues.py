@@ -6,6 +6,7 @@ import queue
 import signal
 import threading
 import time
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from support import (
     python,
     run,
     run_in_child,
+    wait_until,
     wait_until_asleep,
 )
 
@@ -103,6 +105,31 @@ def test_puts_of_a_thread_that_outlives_the_target_are_not_lost():
     with child(put_after_the_exit_hooks, items, context=FORK):
         time.sleep(1.5)  # So that the socket fills.
         assert all(items.get(timeout=PATIENCE) == number for number in range(OVERFLOWING))
+
+
+def put_while_the_feeder_starts():
+    items, start, threads = FORK.Queue(), threading.Thread.start, []
+
+    def start_and_put(thread):
+        """As a finalizer or a signal handler may."""
+        start(thread)
+        threads.append(thread)
+        if len(threads) == 1:
+            items.put(-1)
+
+    threading.Thread.start = start_and_put
+    for number in range(OVERFLOWING):
+        items.put(number)
+    assert len(threads) == 2
+    # The socket is still full, so a feeder ends only by giving way.
+    wait_until(lambda: sum(thread.is_alive() for thread in threads) == 1)
+    received = [items.get(timeout=PATIENCE) for _ in range(OVERFLOWING + 1)]
+    received.remove(-1)
+    assert received == list(range(OVERFLOWING)) and items.empty()
+
+
+def test_a_put_in_the_middle_of_a_put_leaves_one_feeder():
+    run_in_child(put_while_the_feeder_starts, context=FORK)
 
 
 def test_a_message_keeps_the_values_of_a_tensor_whose_memory_is_replaced():
@@ -244,6 +271,18 @@ def test_ctrl_c_ends_a_get():
     with child(get_until_interrupted, FORK.Queue(), context=FORK) as process:
         wait_until_asleep(process.pid)
         os.kill(process.pid, signal.SIGINT)
+
+
+class Registered:
+    pass
+
+
+def test_a_reducer_that_is_registered_later_is_used(monkeypatch):
+    items = FORK.SimpleQueue()
+    items.put(Registered())
+    monkeypatch.setitem(ForkingPickler._extra_reducers, Registered, lambda _: (str, ("reduced",)))
+    items.put(Registered())
+    assert (type(items.get()), items.get()) == (Registered, "reduced")
 
 
 def test_every_name_of_torchs_module_is_there():

@@ -1,7 +1,9 @@
 """torch's sharing semantics, through `tensorlend.torch.multiprocessing`."""
 
+import contextlib
 import gc
 import os
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -11,7 +13,16 @@ import torch
 import tensorlend as tl
 import tensorlend.torch as tlt
 import tensorlend.torch.multiprocessing as mp
-from support import PATIENCE, START_METHODS, child, open_descriptors, run_in_child
+from support import (
+    MIB,
+    PATIENCE,
+    START_METHODS,
+    child,
+    open_descriptors,
+    run_in_child,
+    wait_until_asleep,
+)
+from tensorlend.torch.multiprocessing._pickling import pack
 
 FORK = mp.get_context("fork")
 
@@ -286,6 +297,42 @@ def test_a_pool_replaces_workers_reports_errors_and_terminates_when_full():
             pool.apply(lambda: None)
         pool.map_async(time.sleep, [PATIENCE] * 20_000, chunksize=1)
         time.sleep(0.5)
+
+
+def terminate_from_a_callback():
+    pool, has_terminated = FORK.Pool(1), threading.Event()
+
+    def terminate(_):
+        # This is the thread that reads the results, so nothing makes room again.
+        with contextlib.suppress(TimeoutError):
+            while True:
+                pool._outqueue._writer._sending().send(pack(None), 0)
+        pool.terminate()
+        has_terminated.set()
+
+    pool.apply_async(int, callback=terminate)
+    assert has_terminated.wait(PATIENCE)
+
+
+def test_a_callback_terminates_a_pool_whose_results_have_no_room():
+    run_in_child(terminate_from_a_callback, context=FORK)
+
+
+def move_while_a_send_waits(move):
+    # So large that the allocator unmaps it.
+    tensor, (here, there) = torch.full((64 * MIB,), 7, dtype=torch.uint8), tl.pipe(capacity=1)
+    here.send("takes the room")
+    sender = threading.Thread(target=here.send, args=(tensor,))
+    sender.start()
+    wait_until_asleep(sender.native_id)
+    move(tensor)
+    assert tlt.is_lent(tensor) and there.recv(PATIENCE) == "takes the room"
+    assert torch.equal(there.recv(PATIENCE), tensor)
+
+
+@pytest.mark.parametrize("move", [tlt.share, through_a_queue])
+def test_a_tensor_can_be_moved_while_another_thread_sends_it(move):
+    run_in_child(move_while_a_send_waits, move)
 
 
 def test_a_context_serves_concurrent_futures():

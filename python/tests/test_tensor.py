@@ -80,9 +80,9 @@ def test_any_dlpack_producer_can_be_copied():
 
 def test_writes_stay_inside_the_tensor():
     tensor = tl.tensor(np.zeros(4, np.uint8))
-    tensor.write(bytearray(b"ab"), 1)
+    tensor.write(bytearray(b"ab"), offset=1)
     with pytest.raises(tl.InvalidError, match="do not fit"):
-        tensor.write(b"ab", 3)
+        tensor.write(b"ab", offset=3)
     assert tensor.tobytes() == b"\0ab\0"
 
 

@@ -44,7 +44,7 @@ def assert_same_bits(received, expected):
 def test_every_dtype_is_copied_and_lent_bit_for_bit(pipe, dtype):
     here, there = pipe
     private, lent = patterned(dtype), tlt.empty(3, 8, dtype=dtype)
-    assert len(here.send([private, lent[1:]])) == 1
+    assert len(here.send([private, lent[1:]]).copies) == 1
     copied, shared = there.recv()
     lent.view(torch.uint8).copy_(private.view(torch.uint8))
     assert_same_bits(copied, private)
@@ -114,7 +114,7 @@ def test_a_small_slice_of_a_large_private_tensor_copies_only_itself():
     pool = tl.Pool()
     here, there = tl.pipe(pool=pool)
     large = torch.arange(16 * MIB, dtype=torch.float32)
-    (copy,) = here.send(large[100:104])
+    (copy,) = here.send(large[100:104]).copies
     received = there.recv()
     assert copy.nbytes == received.untyped_storage().nbytes() == 16
     assert received.tolist() == [100, 101, 102, 103] and pool.stats()["reserved_bytes"] < 16 * MIB
@@ -172,7 +172,7 @@ def test_a_shared_module_keeps_its_parameters_and_is_lent(pipe):
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     address = model[0].weight.data_ptr()
     assert tlt.share(model.share_memory())[2].weight.data_ptr() == address
-    assert here.send(dict(model.named_parameters()) | dict(model.named_buffers())) == ()
+    assert here.send(dict(model.named_parameters()) | dict(model.named_buffers())).copies == ()
     run_in_child(add_one_to_everything, there)
     assert all(torch.equal(after, before[name] + 1) for name, after in model.state_dict().items())
     model(torch.ones(2, 4)).sum().backward()

@@ -4,13 +4,14 @@ import asyncio
 import os
 import selectors
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import tensorlend as tl
-from support import MIB, PATIENCE, child, wait_until_asleep
+from support import MIB, PATIENCE, child, run_in_child, wait_until_asleep
 
 
 def blocking_calls(directory):
@@ -26,6 +27,7 @@ def blocking_calls(directory):
         "send": lambda: here.send(1),
         "accept": listener.accept,
         "connect": lambda: tl.connect(directory / "missing", timeout=10 * PATIENCE),
+        "attach": lambda: tl.attach(directory / "missing", timeout=10 * PATIENCE),
         "allocate": lambda: pool.empty(MIB, "uint8", timeout=None),
         "release": tensor.wait_until_released,
     }
@@ -48,6 +50,25 @@ def test_ctrl_c_ends_a_blocking_call(name, tmp_path, pipe):
         here.recv(PATIENCE)
         wait_until_asleep(process.pid)
         os.kill(process.pid, signal.SIGINT)
+
+
+def block_and_miss_the_signal(name, directory):
+    _peer, calls = blocking_calls(directory)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def interrupt():
+        wait_until_asleep(os.getpid())
+        signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        threading.Thread(target=interrupt).start()
+        calls[name]()
+
+
+@pytest.mark.parametrize("name", ["connect", "attach"])
+def test_a_call_that_sleeps_in_steps_notices_a_signal_that_woke_no_step(name, tmp_path):
+    """Such a signal lands between two steps. Here it lands on another thread."""
+    run_in_child(block_and_miss_the_signal, name, tmp_path)
 
 
 def receive_through_a_signal(parent):

@@ -11,12 +11,25 @@ use crate::error::{IntoException, InvalidError};
 const TURN: Duration = Duration::from_millis(50);
 
 /// How a wait learns of a signal.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub enum Wakes {
     /// The call returns `Interrupted`, so it may sleep for as long as it likes.
     OnSignal,
+    /// The same, but it may sleep in steps, and then misses a signal that lands between two.
+    Mostly,
     /// It must be looked in on.
     Never,
+}
+
+impl Wakes {
+    /// How long one attempt may wait.
+    pub fn longest_turn(self) -> Duration {
+        match self {
+            Self::OnSignal => Duration::MAX,
+            Self::Mostly => Duration::from_secs(1),
+            Self::Never => TURN,
+        }
+    }
 }
 
 /// Seconds as a `Duration`. `None` is for ever, and a negative time is none, as in `select`.
@@ -50,7 +63,7 @@ pub fn retry<T: Send>(
         if !was_interrupted && left.is_zero() {
             return Ok(outcome);
         }
-        turn = if wakes == Wakes::Never || was_interrupted { left.min(TURN) } else { left };
+        turn = left.min(if was_interrupted { TURN } else { wakes.longest_turn() });
     }
 }
 

@@ -11,24 +11,22 @@ use std::time::{Duration, Instant};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use storage_channel::Error as ChannelError;
-use storage_checkpoint::{Loader, Progress, Saver, Transfer};
+use storage_checkpoint::{Loader, Progress, Saver};
 use storage_core::Device;
 use storage_core::process::lock;
 use tensorlend::{Attacher, Error};
 
+use crate::arguments;
+use crate::blocking::{self, Wakes};
+use crate::channel::options::options as channel_options;
 use crate::error::{IntoException, OrRaise, PeerError, TimedOutError, UnsupportedError};
 use crate::pool::{self, Pool};
-use crate::tensor::{self, Tensor};
-use crate::{blocking, channel, interop};
+use crate::reports::{self, Record};
+use crate::source::{Source, expect_tensor};
+use crate::tensor::Tensor;
 
 type Tensors = BTreeMap<String, Tensor>;
 type Metadata = BTreeMap<String, String>;
-/// The fields of `tensorlend.Transfer`.
-pub type Report = (String, usize, Option<String>);
-
-pub fn report(transfer: Transfer) -> Report {
-    (transfer.path.to_string(), transfer.bytes, transfer.reason)
-}
 
 fn wrap(tensors: BTreeMap<String, storage_core::Tensor>) -> Tensors {
     tensors.into_iter().map(|(name, tensor)| (name, tensor.into())).collect()
@@ -80,7 +78,9 @@ impl Watcher {
 
 /// `tensorlend.load`: gives the tensors, the metadata and the transfers.
 #[pyfunction]
-pub fn load(
+#[allow(clippy::too_many_arguments, reason = "they are the Python function's")]
+pub fn load<'py>(
+    py: Python<'py>,
     path: PathBuf,
     device: Option<&Bound<'_, PyAny>>,
     pool: Option<&Pool>,
@@ -88,29 +88,29 @@ pub fn load(
     frozen: bool,
     strict: bool,
     progress: Option<Py<PyAny>>,
-) -> PyResult<(Tensors, Metadata, Vec<Report>)> {
+) -> PyResult<(Tensors, Metadata, Vec<Record<'py>>)> {
     let (pool, watcher) = (pool::choose(device, pool, Device::CPU)?, Watcher::new(progress));
-    let mut loader = Loader::new().pool(pool).sharing(tensor::sharing(frozen)).strict(strict);
+    let mut loader = Loader::new().pool(pool).sharing(arguments::sharing(frozen)).strict(strict);
     if let Some(names) = names {
         loader = loader.names(names);
     }
     let loader = loader.progress(watcher.clone().observer());
-    let loaded = watcher.outcome(Python::attach(|py| py.detach(|| loader.load(&path))))?;
-    Ok((wrap(loaded.tensors), loaded.metadata, loaded.transfers.into_iter().map(report).collect()))
+    let loaded = watcher.outcome(py.detach(|| loader.load(&path)))?;
+    Ok((wrap(loaded.tensors), loaded.metadata, reports::transfers(py, loaded.transfers)?))
 }
 
 /// `tensorlend.save`: gives the transfers.
 #[pyfunction]
-pub fn save(
-    py: Python<'_>,
+pub fn save<'py>(
+    py: Python<'py>,
     tensors: Vec<(String, Bound<'_, PyAny>)>,
     path: PathBuf,
     metadata: Metadata,
     strict: bool,
     progress: Option<Py<PyAny>>,
-) -> PyResult<Vec<Report>> {
-    let take = |(name, source): (String, _)| match interop::expect_tensor(&source)
-        .and_then(interop::Source::into_plain_tensor)
+) -> PyResult<Vec<Record<'py>>> {
+    let take = |(name, source): (String, _)| match expect_tensor(&source)
+        .and_then(Source::into_plain_tensor)
     {
         Ok(tensor) => Ok((name, tensor)),
         Err(error) if error.is_instance_of::<UnsupportedError>(py) => {
@@ -123,7 +123,7 @@ pub fn save(
     let watcher = Watcher::new(progress);
     let saver = Saver::new().metadata(metadata).strict(strict).progress(watcher.clone().observer());
     let saved = py.detach(|| saver.save(tensors.iter().map(|(name, it)| (name, it)), &path));
-    Ok(watcher.outcome(saved)?.transfers.into_iter().map(report).collect())
+    reports::transfers(py, watcher.outcome(saved)?.transfers)
 }
 
 /// `tensorlend.attach`: gives the tensors, the metadata, and the names of the tensors that were
@@ -137,33 +137,36 @@ pub fn attach(
     options: &Bound<'_, PyDict>,
 ) -> PyResult<(Tensors, Metadata, Vec<String>, Option<String>)> {
     let (py, start, limit) = (options.py(), Instant::now(), blocking::duration(timeout)?);
-    let options = channel::options(Some(options))?;
+    let options = channel_options(Some(options))?;
     let mut attacher = Attacher::new().options(options).copy_on_write(copy_on_write);
     if let Some(names) = names {
         attacher = attacher.names(names);
     }
+    let (mut turn, left) = (Wakes::Mostly.longest_turn(), || limit.saturating_sub(start.elapsed()));
     let attached = loop {
         if timeout.is_some() {
-            attacher = attacher.timeout(limit.saturating_sub(start.elapsed()));
+            attacher = attacher.timeout(left().min(turn));
         }
         match py.detach(|| attacher.attach(&path)) {
             Ok(attached) => break attached,
-            Err(Error::Channel(ChannelError::Interrupted)) => py.check_signals()?,
-            Err(error) => return Err(attach_exception(error, timeout.is_some())),
+            Err(Error::Channel(ChannelError::Interrupted)) => {}
+            Err(error) if timeout.is_some() && is_yet_to_appear(&error) => {
+                if left().is_zero() {
+                    return Err(TimedOutError::new_err(error.to_string()));
+                }
+            }
+            // The server is there, and may have all of the time that is left to answer.
+            Err(Error::Channel(ChannelError::Timeout)) if !left().is_zero() => turn = Duration::MAX,
+            Err(Error::Channel(cause)) => return Err(cause.into_exception()),
+            Err(Error::Storage(cause)) => return Err(cause.into_exception()),
+            Err(other) => return Err(PeerError::new_err(other.to_string())),
         }
+        py.check_signals()?;
     };
     Ok((wrap(attached.tensors), attached.metadata, attached.copied, attached.copy_reason))
 }
 
-fn attach_exception(error: Error, has_waited: bool) -> PyErr {
-    match error {
-        Error::Channel(ChannelError::NoListener { ref cause, .. })
-            if has_waited && matches!(cause.kind(), NotFound | ConnectionRefused) =>
-        {
-            TimedOutError::new_err(error.to_string())
-        }
-        Error::Channel(cause) => cause.into_exception(),
-        Error::Storage(cause) => cause.into_exception(),
-        other => PeerError::new_err(other.to_string()),
-    }
+fn is_yet_to_appear(error: &Error) -> bool {
+    matches!(error, Error::Channel(ChannelError::NoListener { cause, .. })
+        if matches!(cause.kind(), NotFound | ConnectionRefused))
 }

@@ -94,7 +94,7 @@ impl IntoException for CheckpointError {
                 core_exception(&cause, text)
             }
             Self::NoTensor { .. } => InvalidError::new_err(text),
-            Self::Fallback { .. } => CopyRefusedError::new_err(text),
+            Self::FallbackRefused { .. } => CopyRefusedError::new_err(text),
             _ => CheckpointFormatError::new_err(text),
         }
     }

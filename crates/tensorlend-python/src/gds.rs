@@ -7,12 +7,12 @@ use pyo3::prelude::*;
 use storage_core::Storage;
 use tensorlend::gds::{self, Error};
 
-use crate::channel::duplicate;
-use crate::checkpoint::{Report, report};
+use crate::arguments::duplicate;
 use crate::error::{
     self, CopyRefusedError, DeviceError, EndOfFileError, IntoException, InvalidError, OrRaise,
 };
-use crate::interop;
+use crate::reports::{self, Record};
+use crate::source::expect_tensor;
 
 impl IntoException for Error {
     fn into_exception(self) -> PyErr {
@@ -32,7 +32,7 @@ impl IntoException for Error {
 
 /// The storage that `source` is the whole of.
 fn storage_of(source: &Bound<'_, PyAny>) -> PyResult<Storage> {
-    let tensor = interop::expect_tensor(source)?.into_plain_tensor()?;
+    let tensor = expect_tensor(source)?.into_plain_tensor()?;
     if !tensor.is_contiguous() || tensor.nbytes() != tensor.storage().len() {
         return Err(InvalidError::new_err(format!("{tensor:?} is not the whole of its storage")));
     }
@@ -48,7 +48,7 @@ impl GdsFile {
     #[new]
     fn new(py: Python<'_>, fd: RawFd, name: PathBuf, strict: bool) -> PyResult<Self> {
         let file = duplicate(fd)?.into();
-        py.detach(|| gds::Options::new().strict(strict).adopt(file, name)).map(Self).or_raise()
+        py.detach(|| gds::Options::new().strict(strict).open_file(file, name)).map(Self).or_raise()
     }
 
     /// Registers the handle again.
@@ -62,15 +62,15 @@ impl GdsFile {
     }
 
     /// Fills the storage of `target` from `offset` in the file.
-    fn load(&self, target: &Bound<'_, PyAny>, offset: u64) -> PyResult<Report> {
-        let storage = storage_of(target)?;
-        target.py().detach(|| self.0.load_shared(&storage, offset)).map(report).or_raise()
+    fn load<'py>(&self, target: &Bound<'py, PyAny>, offset: u64) -> PyResult<Record<'py>> {
+        let (py, storage) = (target.py(), storage_of(target)?);
+        reports::transfer(py, py.detach(|| self.0.load_shared(&storage, offset)).or_raise()?)
     }
 
     /// Writes the storage of `source` at `offset` in the file.
-    fn save(&self, source: &Bound<'_, PyAny>, offset: u64) -> PyResult<Report> {
-        let storage = storage_of(source)?;
-        source.py().detach(|| self.0.save(&storage, offset)).map(report).or_raise()
+    fn save<'py>(&self, source: &Bound<'py, PyAny>, offset: u64) -> PyResult<Record<'py>> {
+        let (py, storage) = (source.py(), storage_of(source)?);
+        reports::transfer(py, py.detach(|| self.0.save(&storage, offset)).or_raise()?)
     }
 }
 

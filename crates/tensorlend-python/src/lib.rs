@@ -1,27 +1,36 @@
 //! `tensorlend._native`, the compiled half of the Python package.
 //!
+//! A module uses only those in later rows.
+//!
 //! | Module | Job |
 //! |---|---|
-//! | `tensor`, `pool` | `Tensor`, `Pool` and the default pools |
-//! | `channel` | Connections, listeners, queue ends and messages |
-//! | `object` | Python objects to and from the object encoding |
+//! | `checkpoint`, `gds`, `torch_calls` | Safetensors; GPUDirect Storage; the calls under `tensorlend.torch` |
+//! | `channel`, `creation`, `stats` | Connections, queues and messages; `empty` and its kin; `stats` |
+//! | `pool`, `source` | `Pool`; a caller's tensor of any library |
+//! | `tensor` | `Tensor` |
 //! | `interop` | Tensors to and from torch, NumPy and DLPack |
-//! | `devices` | Devices as Python, torch and DLPack name them |
-//! | `checkpoint` | Loading, saving and attaching safetensors |
-//! | `gds` | GPUDirect Storage |
-//! | `blocking`, `error`, `stats` | Waiting without the GIL, exceptions, counters |
+//! | `devices`, `allocation` | Devices and streams; the default pools |
+//! | `exposure`, `arguments`, `blocking` | Addresses that other libraries have; common arguments; waiting |
+//! | `error`, `reports`, `counters` | Exceptions; records; counts |
 
+mod allocation;
+mod arguments;
 mod blocking;
 mod channel;
 mod checkpoint;
+mod counters;
+mod creation;
 mod devices;
 mod error;
+mod exposure;
 mod gds;
 mod interop;
-mod object;
 mod pool;
+mod reports;
+mod source;
 mod stats;
 mod tensor;
+mod torch_calls;
 
 use pyo3::prelude::*;
 
@@ -43,23 +52,24 @@ mod native {
     #[pymodule_export]
     use crate::checkpoint::{attach, load, save};
     #[pymodule_export]
+    use crate::creation::{adopt, copy_of, empty, find, view};
+    #[pymodule_export]
     use crate::devices::{
-        adoption::adopt,
         binding::bind_torch,
         registry::{backends, devices_of, load_plugin},
     };
     #[pymodule_export]
     use crate::gds::{GdsFile, RegisteredBuffer, is_gds_available};
     #[pymodule_export]
-    use crate::interop::torch::moving::find_or_move;
-    #[pymodule_export]
-    use crate::interop::torch::{empty_torch, lent_copy, note_torch_storage, to_torch};
+    use crate::interop::torch::moving::swap_onto;
     #[pymodule_export]
     use crate::pool::{Pool, default_pool, set_default_pool};
     #[pymodule_export]
     use crate::stats::stats;
     #[pymodule_export]
-    use crate::tensor::{Tensor, copy_of, empty, find, view};
+    use crate::tensor::Tensor;
+    #[pymodule_export]
+    use crate::torch_calls::{empty_stack, empty_torch, find_or_move, lent_copy, to_torch};
 
     /// Runs the command line, and returns its exit status. `relaunch` starts it again.
     #[pyfunction]

@@ -1,38 +1,21 @@
-//! `Pool`, and each device's default pool.
+//! `Pool`, and which one a call means.
 
-use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use storage_channel::Error as ChannelError;
-use storage_core::process::lock;
 use storage_core::{Device, Error as CoreError};
 
+use crate::allocation;
+use crate::arguments::{Shape, parse_dtype};
 use crate::blocking::{self, Wakes};
-use crate::devices;
+use crate::devices::naming;
 use crate::error::{InvalidError, OrRaise};
-use crate::tensor::{self, Shape, Tensor};
+use crate::tensor::Tensor;
 
 /// An idle timeout this long never passes.
 const FOR_EVER: Duration = Duration::from_secs(1 << 32);
-
-/// The devices in use, each with the pool that has been made its default, if any. Locked only with
-/// the GIL held, so never at a fork.
-static DEFAULTS: Mutex<BTreeMap<Device, Option<storage_core::Pool>>> = Mutex::new(BTreeMap::new());
-
-pub fn defaults() -> PyResult<Vec<storage_core::Pool>> {
-    let devices: Vec<_> = lock(&DEFAULTS).keys().copied().filter(|d| !d.is_host()).collect();
-    // A forked child cannot use its parent's devices.
-    let usable = devices.into_iter().filter_map(|device| default_for(device).ok());
-    Ok([default_for(Device::CPU)?].into_iter().chain(usable).collect())
-}
-
-pub fn default_for(device: Device) -> PyResult<storage_core::Pool> {
-    let chosen = lock(&DEFAULTS).entry(device).or_default().clone();
-    chosen.map_or_else(|| storage_core::Pool::shared(device).or_raise(), Ok)
-}
 
 /// The pool that a call's `device` and `pool` arguments mean; with neither, that of `fallback`.
 pub fn choose(
@@ -40,12 +23,12 @@ pub fn choose(
     pool: Option<&Pool>,
     fallback: Device,
 ) -> PyResult<storage_core::Pool> {
-    match (devices::parse_optional(device)?, pool) {
+    match (naming::parse_optional(device)?, pool) {
         (Some(device), Some(Pool(pool))) if device != pool.device() => Err(InvalidError::new_err(
             format!("the device is {device}, but the pool is on {}", pool.device()),
         )),
         (_, Some(Pool(pool))) => Ok(pool.clone()),
-        (device, None) => default_for(device.unwrap_or(fallback)),
+        (device, None) => allocation::default_pool(device.unwrap_or(fallback)),
     }
 }
 
@@ -68,6 +51,12 @@ pub fn figures<'py>(py: Python<'py>, pool: &storage_core::Pool) -> PyResult<Boun
 /// `budget` is the most bytes that it may take; by default three quarters of the device's memory.
 /// Memory that has been unused for `idle_timeout` seconds goes back to the system. A peer that is
 /// lent one tensor can reach the others around it, so use one pool for each circle of trust.
+/// `alignment` is that of each tensor, in bytes, and `route` forces one for a device's memory.
+///
+///     >>> pool = tl.Pool(budget=64 << 20)
+///     >>> frame = pool.empty((480, 640), "uint8")
+///     >>> pool.stats()["live_bytes"]
+///     307200
 #[pyclass(frozen, module = "tensorlend")]
 pub struct Pool(pub storage_core::Pool);
 
@@ -82,7 +71,7 @@ impl Pool {
         idle_timeout: Option<f64>,
         route: Option<String>,
     ) -> PyResult<Self> {
-        let device = devices::parse_optional(device)?.unwrap_or(Device::CPU);
+        let device = naming::parse_optional(device)?.unwrap_or(Device::CPU);
         let idle = Some(blocking::duration(idle_timeout)?).filter(|idle| *idle < FOR_EVER);
         let mut pool = storage_core::Pool::builder(device).alignment(alignment).idle_timeout(idle);
         if let Some(bytes) = budget {
@@ -110,7 +99,7 @@ impl Pool {
         dtype: Option<&Bound<'_, PyAny>>,
         timeout: Option<f64>,
     ) -> PyResult<Tensor> {
-        let dtype = tensor::parse_dtype(dtype)?;
+        let dtype = parse_dtype(dtype)?;
         let len = dtype.size_of(&shape.0).or_raise()?;
         let may_fit_later = |outcome: &_| match outcome {
             Err(ChannelError::Storage(CoreError::Budget { budget, .. })) => len <= *budget,
@@ -147,5 +136,5 @@ pub fn default_pool(device: Option<&Bound<'_, PyAny>>) -> PyResult<Pool> {
 /// Makes `pool` the default on its device. Connections that are open keep the one they have.
 #[pyfunction]
 pub fn set_default_pool(pool: &Pool) {
-    let _previous = lock(&DEFAULTS).insert(pool.0.device(), Some(pool.0.clone()));
+    allocation::set_default(pool.0.clone());
 }

@@ -6,13 +6,12 @@
 from .._checkpoints import save
 from ._checkpoints import attach, load
 from ._devices import bind, record_stream
-from ._loader import DataLoader, Installation, install, uninstall
+from ._loader import DataLoader, install, uninstall
 from ._sharing import is_lent, share
 from ._tensors import as_tensor, empty
 
 __all__ = [
     "DataLoader",
-    "Installation",
     "as_tensor",
     "attach",
     "bind",

@@ -19,7 +19,12 @@ def load(
     strict: bool = False,
     progress: Progress | None = None,
 ) -> Checkpoint[torch.Tensor]:
-    """Like `tensorlend.load`, but give torch tensors, which can be written and lent."""
+    """Like `tensorlend.load`, but give torch tensors, which can be written and lent.
+
+    >>> _ = tlt.save(torch.nn.Linear(4, 2).state_dict(), "model.safetensors")
+    >>> tlt.is_lent(tlt.load("model.safetensors")["weight"])
+    True
+    """
     device = resolve(device, pool)
     # A device that torch cannot use is better refused before the files are read.
     _native.empty_torch(0, torch.uint8, device, pool)
@@ -27,7 +32,7 @@ def load(
         path, device, names=names, pool=pool, strict=strict, progress=progress
     )
     tensors = {name: _native.to_torch(lent) for name, lent in loaded.items()}
-    return Checkpoint(tensors, loaded.metadata, loaded.transfers)
+    return Checkpoint(tensors, metadata=loaded.metadata, transfers=loaded.transfers)
 
 
 def attach(
@@ -60,4 +65,4 @@ def attach(
         text = f"weights on {device} need a copy; pass alias=True if you will not write to them"
         _checkpoints.report_copies(text, strict)
         tensors.update({name: tensors[name].clone() for name in unprotected})
-    return Checkpoint(tensors, lent.metadata)
+    return Checkpoint(tensors, metadata=lent.metadata)

@@ -1,5 +1,6 @@
 """Gives torch's `DataLoader` one of our contexts."""
 
+from contextlib import AbstractContextManager
 from multiprocessing import context
 from typing import Any, TypeVar
 
@@ -30,19 +31,22 @@ _our_property = property(_our_context, _torchs_property.fset)
 
 
 class DataLoader(torch.utils.data.DataLoader[Sample]):
-    """torch's `DataLoader`, with workers that lend their batches. The arguments are torch's."""
+    """torch's `DataLoader`, with workers that lend their batches. The arguments are torch's.
+
+    >>> loader = tlt.DataLoader(torch.arange(4), batch_size=2, num_workers=1)
+    >>> [batch.tolist() for batch in loader]
+    [[0, 1], [2, 3]]
+    """
 
     multiprocessing_context = _our_property
 
 
-class Installation:
-    """The result of `install`. Leaving it as a context manager puts back what was there before."""
-
+class _Installation:
     def __init__(self, previous: property) -> None:
         self._previous = previous
 
-    def __enter__(self) -> "Installation":
-        return self
+    def __enter__(self) -> None:
+        pass
 
     def __exit__(self, *_: object) -> None:
         _replace(self._previous)
@@ -55,12 +59,18 @@ def _replace(new: property) -> property:
     return previous
 
 
-def install() -> Installation:
+def install() -> AbstractContextManager[None]:
     """Make every `torch.utils.data.DataLoader` in this process lend its batches.
 
-    This reaches the loaders that a framework builds. Each keeps its start method.
+    This reaches the loaders that a framework builds. Each keeps its start method. It lasts until
+    `uninstall`, or to the end of a `with` block around the call.
+
+        >>> with tlt.install():
+        ...     (batch,) = torch.utils.data.DataLoader(torch.ones(4, 2), 4, num_workers=1)
+        >>> tlt.is_lent(batch)
+        True
     """
-    return Installation(_replace(_our_property))
+    return _Installation(_replace(_our_property))
 
 
 def uninstall() -> None:

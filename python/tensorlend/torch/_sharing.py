@@ -21,15 +21,8 @@ Moves = dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]]
 MOVES_STORAGES = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 # A move copies without the GIL, and then frees what a second move would still be reading.
-_moving = threading.RLock()
-
-
-def _renew_lock() -> None:
-    global _moving
-    _moving = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
+moving = threading.RLock()
+os.register_at_fork(after_in_child=moving._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def share(target: Shareable, *, pool: Pool | None = None) -> Shareable:
@@ -37,6 +30,10 @@ def share(target: Shareable, *, pool: Pool | None = None) -> Shareable:
 
     Like `share_memory_`, this works in place, moves the whole storage and returns `target`. What
     is there already stays where it is.
+
+        >>> model = tlt.share(torch.nn.Linear(4, 2))
+        >>> tlt.is_lent(model.weight)
+        True
     """
     if isinstance(target, torch.nn.Module):
         tensors = list(chain(target.parameters(), target.buffers()))
@@ -87,12 +84,6 @@ def find_storage(storage: torch.UntypedStorage) -> Tensor | None:
     return _native.find(bytes_of(storage))
 
 
-def find_or_move(tensor: torch.Tensor) -> Tensor | None:
-    """Give the tensor as ours if it is lent already, or ordinary enough for the quick way."""
-    with _moving:
-        return _native.find_or_move(tensor)
-
-
 def is_in_torchs_shared_memory(storage: torch.UntypedStorage) -> bool:
     # The method of the class, since ours have one of their own.
     return bool(torch.UntypedStorage.is_shared(storage)) and storage.device.type == "cpu"
@@ -102,7 +93,7 @@ def move_storage(
     storage: torch.UntypedStorage, moves: Moves, pool: Pool | None = None
 ) -> torch.UntypedStorage:
     """Give a storage with the same bytes that can be lent: the same one, where torch allows."""
-    with _moving:
+    with moving:
         if storage._cdata in moves:
             return moves[storage._cdata][1]
         source = bytes_of(storage)
@@ -117,8 +108,7 @@ def move_storage(
         if not storage.resizable() and not is_in_torchs_shared_memory(storage):
             # `.numpy()` marks a storage so, and its array would dangle without the old memory.
             private._memory_before_lending = copy
-        private._swap_data_ptr_(copy)
-        _native.note_torch_storage(storage)
+        _native.swap_onto(storage, copy)
         return storage
 
 

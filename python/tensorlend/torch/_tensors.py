@@ -22,6 +22,14 @@ def empty(
     """Like `torch.empty`, but sending the tensor, or any view of it, copies nothing.
 
     The device defaults to that of `pool`, or else to the host. The tensor cannot grow.
+
+        >>> here, there = tl.pipe()
+        >>> tensor = tlt.empty(2, 3).zero_()
+        >>> here.send(tensor[1]).copies
+        ()
+        >>> _ = there.recv().fill_(1)
+        >>> tensor.sum(1).tolist()
+        [0.0, 3.0]
     """
     shape: Any = size[0] if len(size) == 1 else size
     tensor: torch.Tensor = _native.empty_torch(
@@ -35,6 +43,9 @@ def as_tensor(tensor: Tensor, *, alias: bool = False) -> torch.Tensor:
 
     torch has no read-only tensors, so a frozen one is copied, with a `CopyWarning`. With `alias` it
     is not, and you promise never to write to the result.
+
+        >>> tlt.as_tensor(tl.tensor(torch.arange(3)))
+        tensor([0, 1, 2])
     """
     if tensor.frozen and not alias:
         text = f"{tensor!r} was copied; pass alias=True if you will not write to it"

@@ -10,35 +10,39 @@ from torch.utils.data import get_worker_info
 from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 
 from .. import _native
-from .._errors import UnsupportedError
 
-_our_process: int | None = None
+_is_our_process = False
+
+
+def _disown() -> None:
+    global _is_our_process
+    _is_our_process = False
+
+
+os.register_at_fork(after_in_child=_disown)
 
 
 def prepare() -> None:
     """Run at the start of each of our processes, since any may turn out to be a worker."""
-    global _our_process
-    _our_process = os.getpid()
+    global _is_our_process
+    _is_our_process = True
     if default_collate_fn_map.get(torch.Tensor) is collate_tensor_fn:
         default_collate_fn_map[torch.Tensor] = _collate_tensors
 
 
 def _is_our_worker() -> bool:
-    return get_worker_info() is not None and _our_process == os.getpid()
+    return _is_our_process and get_worker_info() is not None
 
 
 def _collate_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
     """Stack straight into memory that can be lent, where torch would use /dev/shm."""
     first = batch[0]
-    if not _is_our_worker() or first.is_nested or first.layout is not torch.strided:
-        return collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
-    if type(first) is not torch.Tensor:
-        return torch.stack(batch)
-    try:
-        out = _native.empty_torch((len(batch), *first.shape), first.dtype, first.device)
-    except UnsupportedError:
-        return torch.stack(batch)
-    return torch.stack(batch, out=out)
+    if _is_our_worker():
+        if (out := _native.empty_stack(first, len(batch))) is not None:
+            return torch.stack(batch, out=out)
+        if not first.is_nested and first.layout is torch.strided:
+            return torch.stack(batch)
+    return collate_tensor_fn(batch, collate_fn_map=collate_fn_map)
 
 
 def exit_if_orphaned() -> None:

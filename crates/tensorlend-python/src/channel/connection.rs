@@ -8,11 +8,14 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use storage_core::process::lock;
 
-use super::message::{self, Message};
-use super::{Closable, duplicate, options};
+use super::closable::Closable;
+use super::message::Message;
+use super::object;
+use super::options::options;
+use crate::arguments::duplicate;
 use crate::blocking::{self, Wakes};
 use crate::error::OrRaise;
-use crate::{object, stats};
+use crate::{counters, reports};
 
 /// One end of a two-way connection, from `pipe`, `connect` or `Listener.accept`.
 ///
@@ -38,7 +41,7 @@ impl Connection {
 }
 
 fn deliver(py: Python<'_>, message: storage_channel::Message) -> PyResult<Bound<'_, PyAny>> {
-    stats::count_received(&message);
+    counters::count_received(&message);
     object::decode(py, message)
 }
 
@@ -47,20 +50,22 @@ impl Connection {
     /// Sends nested dicts, lists, tuples, scalars, strings, bytes and tensors, or a `Message`. Once
     /// this has returned, it arrives even if this process is killed.
     ///
-    /// Lent memory is shared. Other memory is copied once, and the result has a `Copy` for each
-    /// such tensor. Raises `TimeoutError` if the connection stays full for `timeout` seconds.
+    /// Lent memory is shared. Other memory is copied once, and the `Receipt` that is returned
+    /// says so. Raises `TimeoutError` if the connection stays full for `timeout` seconds.
     #[pyo3(signature = (obj, timeout=None))]
     fn send<'py>(
         &self,
         obj: &Bound<'py, PyAny>,
         timeout: Option<f64>,
-    ) -> PyResult<Bound<'py, PyTuple>> {
+    ) -> PyResult<Bound<'py, PyAny>> {
         let (py, end) = (obj.py(), self.end.get()?);
         let message = match obj.cast::<Message>() {
             Ok(message) => Cow::Borrowed(&message.get().0),
             Err(_) => Cow::Owned(object::encode(obj)?),
         };
-        message::report(py, &blocking::wait(py, timeout, |turn| end.send_timeout(&message, turn))?)
+        let receipt = blocking::wait(py, timeout, |turn| end.send_timeout(&message, turn))?;
+        counters::count_sent(&receipt);
+        reports::receipt(py, &receipt)
     }
 
     /// The next object. Raises `TimeoutError` after `timeout` seconds, and `EOFError` once the peer
@@ -87,7 +92,7 @@ impl Connection {
     fn recv_message(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Message> {
         let end = self.end.get()?;
         let message = blocking::wait(py, timeout, |turn| end.recv_timeout(turn));
-        message.inspect(stats::count_received).map(Message)
+        message.inspect(counters::count_received).map(Message)
     }
 
     /// `send`, for asyncio. If it is cancelled, nothing has been sent.
@@ -95,12 +100,13 @@ impl Connection {
         slf: &Bound<'py, Self>,
         obj: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        slf.py().import("tensorlend._asyncio")?.call_method1("send", (slf, obj))
+        slf.py().import("tensorlend._asyncio")?.call_method1("send", (slf.getattr("send")?, obj))
     }
 
     /// `recv`, for asyncio. If it is cancelled, no message is lost.
     fn recv_async<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        slf.py().import("tensorlend._asyncio")?.call_method1("recv", (slf,))
+        let calls = (slf.getattr("fileno")?, slf.getattr("recv")?);
+        slf.py().import("tensorlend._asyncio")?.call_method1("when_readable", calls)
     }
 
     /// Waits up to `timeout` seconds until `recv` would not block, and says whether that is so.
@@ -116,13 +122,10 @@ impl Connection {
         Ok(self.end.get()?.poll_fd().or_raise()?.as_raw_fd())
     }
 
-    /// A `Route` for the host, and for each device that this end has sent from.
+    /// A `RouteReport` for the host, and for each device that this end has sent from.
     fn routes<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let record = py.import("tensorlend._reports")?.getattr("Route")?;
-        let reports = self.end.get()?.routes().or_raise()?.into_iter();
-        reports
-            .map(|r| record.call1((r.device.to_string(), r.peer_device, r.route, r.passed_over)))
-            .collect()
+        let routes = self.end.get()?.routes().or_raise()?;
+        routes.into_iter().map(|report| reports::route(py, report)).collect()
     }
 
     /// Closes this end and wakes the threads that wait on it. What was sent still arrives, and
@@ -149,15 +152,30 @@ impl Connection {
         self.close();
     }
 
-    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        let passing = py.import("tensorlend._passing")?;
+    /// The descriptor and the options from which another process can open this unused end.
+    fn _pass(&self) -> PyResult<(RawFd, Option<&Py<PyDict>>)> {
         let fd = self.end.get()?.unused_fd().or_raise()?;
-        let fd = lock(&self.passed).get_or_insert(fd).as_raw_fd();
-        passing.call_method1("reduce_connection", (fd, &self.keywords))
+        Ok((lock(&self.passed).get_or_insert(fd).as_raw_fd(), self.keywords.as_ref()))
     }
 }
 
-/// Two connected ends, each with the given options.
+/// Two connected ends. The options govern what an end sends:
+///
+/// - `capacity`: unread messages before `send` waits.
+/// - `byte_capacity`: bytes that the peer may hold before `send` waits.
+/// - `strict`: raise `CopyRefusedError` in place of a copy.
+/// - `pool`: where copies and large payloads go.
+/// - `spin`: seconds that a call may spin before it sleeps.
+/// - `device_map`, `route`, `device_events`: where device memory arrives, by which route, and
+///   whether `send` may return before the device's work is done.
+/// - `allow_users`, `allow_any_user`: who is admitted beside this user.
+///
+/// For example:
+///
+///     >>> here, there = tl.pipe(capacity=8)
+///     >>> _ = here.send([1, "two", tl.empty(3)])
+///     >>> there.recv(timeout=1)
+///     [1, 'two', <tensorlend.Tensor float32 [3] on cpu>]
 #[pyfunction]
 #[pyo3(signature = (**options))]
 pub fn pipe(options: Option<&Bound<'_, PyDict>>) -> PyResult<(Connection, Connection)> {
@@ -169,6 +187,6 @@ pub fn pipe(options: Option<&Bound<'_, PyDict>>) -> PyResult<(Connection, Connec
 #[pyfunction]
 #[pyo3(signature = (fd, **options))]
 pub fn open_connection(fd: RawFd, options: Option<&Bound<'_, PyDict>>) -> PyResult<Connection> {
-    let end = self::options(options)?.open_fd(duplicate(fd)?).or_raise()?;
+    let end = self::options(options)?.open_connection(duplicate(fd)?).or_raise()?;
     Ok(Connection::passable(end, options))
 }

@@ -7,8 +7,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use storage_channel::Error;
 
+use super::closable::Closable;
 use super::connection::Connection;
-use super::{Closable, options};
+use super::options::options;
 use crate::blocking::{self, Wakes};
 use crate::error::{OrRaise, TimedOutError};
 
@@ -39,7 +40,8 @@ impl Listener {
 
     /// `accept`, for asyncio.
     fn accept_async<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        slf.py().import("tensorlend._asyncio")?.call_method1("accept", (slf,))
+        let calls = (slf.getattr("fileno")?, slf.getattr("accept")?);
+        slf.py().import("tensorlend._asyncio")?.call_method1("when_readable", calls)
     }
 
     /// A descriptor that is readable while a connection is waiting.
@@ -69,7 +71,12 @@ impl Listener {
 }
 
 /// Listens at `path`, for this user alone unless the options allow others. A dead listener's
-/// socket is taken over; a live one's is an error.
+/// socket is taken over; a live one's is an error. The options are those of `pipe`.
+///
+///     >>> with tl.listen("socket") as listener, tl.connect("socket") as client:
+///     ...     _ = client.send("hello")
+///     ...     listener.accept().recv()
+///     'hello'
 #[pyfunction]
 #[pyo3(signature = (path, **options))]
 pub fn listen(
@@ -83,7 +90,7 @@ pub fn listen(
 }
 
 /// Connects to the listener at `path`. With a `timeout` it waits that many seconds for one to
-/// appear; without, a missing listener is an `OSError` at once.
+/// appear; without, a missing listener is an `OSError` at once. The options are those of `pipe`.
 #[pyfunction]
 #[pyo3(signature = (path, timeout=None, **options))]
 pub fn connect(
@@ -105,7 +112,7 @@ pub fn connect(
         None => options.connect(&path),
     };
     let goes_on = |outcome: &Result<_, _>| outcome.as_ref().is_err_and(is_awaited);
-    match blocking::retry(py, timeout, Wakes::OnSignal, connect, goes_on)? {
+    match blocking::retry(py, timeout, Wakes::Mostly, connect, goes_on)? {
         Err(error) if is_awaited(&error) => Err(TimedOutError::new_err(error.to_string())),
         outcome => outcome.map(Connection::new).or_raise(),
     }

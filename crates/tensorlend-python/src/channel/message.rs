@@ -1,11 +1,12 @@
-//! `Message`, and the report of a send.
+//! `Message`.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyTuple};
-use storage_channel::{Kind, Receipt};
+use pyo3::types::PyBytes;
+use storage_channel::Kind;
 
-use crate::tensor::{Tensor, bytes_of};
-use crate::{interop, stats};
+use crate::arguments::bytes_of;
+use crate::source::{Source, expect_tensor};
+use crate::tensor::Tensor;
 
 /// A payload of bytes and some tensors, as a Rust end sees them. `send` passes one on as it is, and
 /// `recv` returns one for every `kind` but 1, the object encoding.
@@ -15,12 +16,10 @@ pub struct Message(pub storage_channel::Message);
 /// torch frees a private tensor's memory when it is shared or given new data, so a message that
 /// outlives the call takes a snapshot of it.
 fn keep(tensor: &Bound<'_, PyAny>) -> PyResult<storage_core::Tensor> {
-    match interop::expect_tensor(tensor)? {
-        interop::Source::Foreign(view)
-            if view.lent().is_none() && tensor.hasattr("untyped_storage")? =>
-        {
+    match expect_tensor(tensor)? {
+        Source::Foreign(view) if view.lent().is_none() && tensor.hasattr("untyped_storage")? => {
             let snapshot = tensor.call_method0("detach")?.call_method0("clone")?;
-            interop::expect_tensor(&snapshot)?.into_tensor()
+            expect_tensor(&snapshot)?.into_tensor()
         }
         source => source.into_tensor(),
     }
@@ -29,7 +28,7 @@ fn keep(tensor: &Bound<'_, PyAny>) -> PyResult<storage_core::Tensor> {
 #[pymethods]
 impl Message {
     #[new]
-    #[pyo3(signature = (payload=None, tensors=None, kind=0))]
+    #[pyo3(signature = (payload=None, tensors=None, *, kind=0))]
     pub(super) fn new(
         payload: Option<&Bound<'_, PyAny>>,
         tensors: Option<Vec<Bound<'_, PyAny>>>,
@@ -70,15 +69,4 @@ impl Message {
         let (kind, bytes, tensors) = (self.kind(), self.0.payload.len(), self.0.tensors.len());
         format!("<tensorlend.Message of kind {kind}: {bytes} bytes, {tensors} tensor(s)>")
     }
-}
-
-/// Counts a send, and gives its copies as `tensorlend.Copy` records.
-pub fn report<'py>(py: Python<'py>, receipt: &Receipt) -> PyResult<Bound<'py, PyTuple>> {
-    stats::count_sent(receipt);
-    if receipt.copies.is_empty() {
-        return Ok(PyTuple::empty(py));
-    }
-    let record = py.import("tensorlend._reports")?.getattr("Copy")?;
-    let copies = receipt.copies.iter().map(|c| record.call1((c.tensor, c.bytes, &c.reason)));
-    PyTuple::new(py, copies.collect::<PyResult<Vec<_>>>()?)
 }

@@ -2,26 +2,28 @@
 
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
 use storage_channel::Error;
 
-use super::message::{self, Message};
-use super::{Closable, duplicate, options};
+use super::closable::Closable;
+use super::message::Message;
+use super::options::options;
+use crate::arguments::duplicate;
 use crate::blocking::{self, Wakes};
+use crate::counters;
 use crate::error::OrRaise;
-use crate::stats;
 
 const LEASE_PAUSE: Duration = Duration::from_millis(5);
 
-/// `Pace` does the spinning, on an interpreter's time scale.
+/// An interpreter that has slept wakes with cold caches, which costs more than a message does, and
+/// its peer takes far longer to answer than a Rust one.
+const SPIN: Duration = Duration::from_micros(200);
+
 fn queue_options() -> PyResult<storage_channel::Options> {
-    Ok(options(None)?.spin(Duration::ZERO))
+    Ok(options(None)?.spin(SPIN))
 }
 
 /// The producers' end of a queue. The constructor takes a copy of such an end's descriptor.
@@ -35,14 +37,9 @@ impl QueueSender {
         options(None)?.open_queue_sender(duplicate(fd)?).map(Closable::new).map(Self).or_raise()
     }
 
-    /// Sends `message`, and returns the copies that this took.
+    /// Sends `message`.
     #[pyo3(signature = (message, timeout=None))]
-    fn send<'py>(
-        &self,
-        py: Python<'py>,
-        message: &Message,
-        timeout: Option<f64>,
-    ) -> PyResult<Bound<'py, PyTuple>> {
+    fn send(&self, py: Python<'_>, message: &Message, timeout: Option<f64>) -> PyResult<()> {
         let end = self.0.get()?;
         let send = |turn: Duration| match end.send_timeout(&message.0, turn) {
             // Each unread message has a lease, so this is one more way for a queue to be full.
@@ -52,7 +49,7 @@ impl QueueSender {
             }
             outcome => outcome,
         };
-        message::report(py, &blocking::wait(py, timeout, send)?)
+        blocking::wait(py, timeout, send).map(|receipt| counters::count_sent(&receipt))
     }
 
     /// The descriptor that stands for this end.
@@ -68,40 +65,11 @@ impl QueueSender {
 
 /// The consumers' end of a queue. The constructor takes a copy of such an end's descriptor.
 #[pyclass(frozen, module = "tensorlend._native")]
-pub struct QueueReceiver(Closable<storage_channel::QueueReceiver>, Pace);
+pub struct QueueReceiver(Closable<storage_channel::QueueReceiver>);
 
 impl From<storage_channel::QueueReceiver> for QueueReceiver {
     fn from(end: storage_channel::QueueReceiver) -> Self {
-        Self(Closable::new(end), Pace::default())
-    }
-}
-
-/// An interpreter that has slept wakes with cold caches, which costs more than a message does. So
-/// a consumer whose last wait was short stays awake for the next.
-#[derive(Default)]
-struct Pace {
-    is_brisk: AtomicBool,
-}
-
-impl Pace {
-    const SHORT_WAIT: Duration = Duration::from_micros(500);
-    const PAUSES_PER_LOOK: u32 = 128;
-
-    fn recv(
-        &self,
-        end: &storage_channel::QueueReceiver,
-        timeout: Duration,
-    ) -> Result<storage_channel::Message, Error> {
-        let start = Instant::now();
-        let spin = if self.is_brisk.load(Relaxed) { Self::SHORT_WAIT } else { Duration::ZERO };
-        while start.elapsed() < spin.min(timeout) && !end.poll(Duration::ZERO)? {
-            // The producer may need this very core, or share it as a sibling thread.
-            (0..Self::PAUSES_PER_LOOK).for_each(|_| std::hint::spin_loop());
-            thread::yield_now();
-        }
-        let outcome = end.recv_timeout(timeout.saturating_sub(start.elapsed()));
-        self.is_brisk.store(outcome.is_ok() && start.elapsed() < Self::SHORT_WAIT, Relaxed);
-        outcome
+        Self(Closable::new(end))
     }
 }
 
@@ -116,8 +84,8 @@ impl QueueReceiver {
     #[pyo3(signature = (timeout=None))]
     fn recv(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Message> {
         let end = self.0.get()?;
-        let message = blocking::wait(py, timeout, |turn| self.1.recv(&end, turn));
-        message.inspect(stats::count_received).map(Message)
+        let message = blocking::wait(py, timeout, |turn| end.recv_timeout(turn));
+        message.inspect(counters::count_received).map(Message)
     }
 
     /// Waits for a message or the end of the stream, and says whether there is one.

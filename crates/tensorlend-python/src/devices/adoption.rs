@@ -4,11 +4,9 @@
 use pyo3::prelude::*;
 use storage_core::backend::Memory;
 use storage_core::{Device, Error, Result, Storage, StorageMut};
+use tensorlend::cuda::NAME as CUDA;
 
-use super::CUDA;
 use crate::error::{DeviceError, OrRaise};
-use crate::interop::{self, Source};
-use crate::tensor::Tensor;
 
 /// A storage of the `len` bytes at `address`, which is lent where a route can export it.
 ///
@@ -68,15 +66,4 @@ unsafe impl Memory for Private {
     fn is_exportable(&self) -> bool {
         false
     }
-}
-
-/// A `Tensor` over another library's device memory, which is then lent where it is if a route can
-/// export it. `source` is kept alive until the last holder in any process has let go.
-#[pyfunction]
-pub fn adopt(source: &Bound<'_, PyAny>) -> PyResult<Tensor> {
-    match interop::expect_tensor(source)? {
-        Source::Ours(tensor) => Ok(tensor),
-        Source::Foreign(foreign) => foreign.lent().map_or_else(|| foreign.into_adopted(), Ok),
-    }
-    .map(Tensor::from)
 }

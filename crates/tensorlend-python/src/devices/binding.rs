@@ -6,8 +6,9 @@ use std::sync::OnceLock;
 use pyo3::intern;
 use pyo3::prelude::*;
 use storage_core::{Device, Stream};
+use tensorlend::cuda::NAME as CUDA;
 
-use super::{CUDA, streams};
+use super::streams;
 use crate::error::{DeviceError, InvalidError, OrRaise};
 
 /// torch has one PrivateUse1 device, and names it once.

@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use storage_core::backend::{self, DeviceStatus};
+use storage_core::backend;
 use tensorlend::privateuse;
 
 use crate::error::OrRaise;
+use crate::reports;
 
 /// Registers the back end in a shared library, and returns its name and the library's path.
 #[pyfunction]
@@ -26,17 +27,6 @@ pub fn backends() -> Vec<&'static str> {
 /// Starts the back end called `name`, and gives a `DeviceInfo` for each of its devices.
 #[pyfunction]
 pub fn devices_of<'py>(py: Python<'py>, name: &str) -> PyResult<Vec<Bound<'py, PyAny>>> {
-    let record = py.import("tensorlend._devices")?.getattr("DeviceInfo")?;
-    let describe = |DeviceStatus { device, info, routes, .. }| {
-        let (mut working, mut passed_over) = (Vec::new(), Vec::new());
-        for (route, verdict) in routes {
-            match verdict {
-                Ok(()) => working.push(route),
-                Err(reason) => passed_over.push((route, reason.to_string())),
-            }
-        }
-        let (name, uuid) = (device.to_string(), info.uuid.to_string());
-        record.call1((name, info.name, uuid, info.memory, working, passed_over))
-    };
-    py.detach(|| backend::devices(name)).or_raise()?.into_iter().map(describe).collect()
+    let devices = py.detach(|| backend::devices(name)).or_raise()?;
+    devices.into_iter().map(|status| reports::device(py, status)).collect()
 }

@@ -4,11 +4,10 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use storage_core::backend::backend;
 use storage_core::{Device, Storage, Stream};
-use tensorlend::cuda::Gpu;
+use tensorlend::cuda::{Gpu, NAME as CUDA};
 
-use super::CUDA;
 use crate::error::{InvalidError, OrRaise, UnsupportedError, type_name};
-use crate::interop::exposure;
+use crate::exposure;
 
 /// `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD`. The legacy stream is ordered with every thread's
 /// own, so it stands for both, and means the same on whichever thread we use it.

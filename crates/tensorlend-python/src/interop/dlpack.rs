@@ -18,12 +18,12 @@ use pyo3::types::IntoPyDict;
 use storage_channel::object::Framework;
 use storage_core::{DType, Sharing, Tensor};
 
-use super::Exposure;
 use super::foreign::{Foreign, Layout, in_pairs};
-use crate::devices::streams;
+use crate::allocation;
+use crate::arguments::Dims;
+use crate::devices::{naming, streams};
 use crate::error::{CopyWarning, UnsupportedError, type_name};
-use crate::tensor::{self, Dims};
-use crate::{devices, pool};
+use crate::exposure::Exposure;
 
 fn code_of(dtype: DType) -> Option<DLDataTypeCode> {
     use DType::*;
@@ -52,10 +52,10 @@ pub fn export<'py>(
     source: &Tensor,
     request: &ExportRequest<'py>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let elsewhere = request.device().filter(|asked| *asked != devices::to_dlpack(source.device()));
-    let device = elsewhere.map_or(Ok(source.device()), devices::from_dlpack);
+    let elsewhere = request.device().filter(|asked| *asked != naming::to_dlpack(source.device()));
+    let device = elsewhere.map_or(Ok(source.device()), naming::from_dlpack);
     let device = device.map_err(|error| PyBufferError::new_err(error.value(py).to_string()))?;
-    if !devices::has_dlpack_addresses(device) {
+    if !naming::has_dlpack_addresses(device) {
         return Err(PyBufferError::new_err(format!(
             "DLPack cannot describe memory on {device}: ask for a copy on the host or, for a \
              vendor's device, call tensorlend.torch.bind"
@@ -77,7 +77,12 @@ pub fn export<'py>(
                 let text = c"a frozen tensor was copied; pass copy=False for a read-only alias";
                 PyErr::warn(py, &py.get_type::<CopyWarning>(), text, 1)?;
             }
-            Some(tensor::copy(py, source, &pool::default_for(device)?, Sharing::Writable)?)
+            Some(allocation::copy(
+                py,
+                source,
+                &allocation::default_pool(device)?,
+                Sharing::Writable,
+            )?)
         }
     };
     let (tensor, flags) = match &copy {
@@ -107,7 +112,7 @@ pub fn capsule<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Bound<'py, PyA
 
 fn manage<M: ManagedTensorBase>(tensor: &Tensor, flags: DlpackFlags) -> PyResult<Managed<M>> {
     let refuse = || PyBufferError::new_err(format!("DLPack cannot describe {tensor:?}"));
-    let (dtype, device) = (tensor.dtype(), devices::to_dlpack(tensor.device()));
+    let (dtype, device) = (tensor.dtype(), naming::to_dlpack(tensor.device()));
     let pairs = (dtype == DType::F4).then(|| in_pairs(tensor)).flatten();
     let (shape, strides, lanes) = match &pairs {
         Some((shape, strides, _)) => (shape.as_slice(), strides.as_slice(), 2),
@@ -183,7 +188,7 @@ pub fn import(object: &Bound<'_, PyAny>) -> PyResult<Option<Foreign>> {
         dims.map_err(|_| refuse(&"it has a negative stride"))
     };
     let mut layout = Layout {
-        device: devices::from_dlpack(view.device())?,
+        device: naming::from_dlpack(view.device())?,
         address: view.data_ptr().expose_provenance().wrapping_add(view.byte_offset() as usize),
         dtype,
         shape: unsigned(view.shape())?,

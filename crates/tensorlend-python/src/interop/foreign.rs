@@ -8,11 +8,10 @@ use storage_channel::object::Framework;
 use storage_core::host::PrivateMemory;
 use storage_core::{DType, Device, Storage, StorageMut, Stream, Tensor};
 
-use super::exposure;
+use crate::arguments::Dims;
 use crate::devices::{adoption, streams};
 use crate::error::{InvalidError, OrRaise, UnsupportedError};
-use crate::pool;
-use crate::tensor::Dims;
+use crate::{allocation, exposure};
 
 /// Where the elements are. Strides count elements.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -74,6 +73,12 @@ impl Foreign {
         Self { stream, ..self }
     }
 
+    /// The same view at `address`, which `keeper` and the owner keep readable between them.
+    pub(super) fn at(self, address: usize, keeper: impl Send + Sync + 'static) -> Self {
+        let layout = Layout { address, ..self.layout };
+        Self { layout, owner: Box::new((self.owner, keeper)), ..self }
+    }
+
     pub fn layout(&self) -> &Layout {
         &self.layout
     }
@@ -108,7 +113,7 @@ impl Foreign {
     fn into_tensor(self, wrap: impl FnOnce(Storage) -> PyResult<Storage>) -> PyResult<Tensor> {
         let Layout { device, address, dtype, ref shape, ref strides } = self.layout;
         if shape.contains(&0) {
-            let storage = pool::default_for(device)?.allocate(0).or_raise()?;
+            let storage = allocation::default_pool(device)?.allocate(0).or_raise()?;
             return Tensor::strided(storage.share_writable(), dtype, shape, strides, 0).or_raise();
         }
         let start = NonNull::new(ptr::with_exposed_provenance_mut(address));
@@ -121,7 +126,7 @@ impl Foreign {
             let memory = unsafe { PrivateMemory::from_raw_parts(start, len, self.owner) };
             StorageMut::adopt(memory, device).or_raise()?.share_writable()
         } else {
-            // SAFETY: as above.
+            // SAFETY: the owner keeps the span valid on its device, as `new` requires.
             unsafe { adoption::lendable(device, address, len, self.owner) }?
         })?;
         if let Some(stream) = self.stream {

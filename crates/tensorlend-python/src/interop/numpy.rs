@@ -6,10 +6,10 @@ use pyo3::types::{PyDict, PyTuple};
 use storage_channel::object::Framework;
 use storage_core::{DType, Device, Sharing, Tensor};
 
-use super::Library;
 use super::foreign::{Foreign, Layout};
+use super::library::Library;
+use crate::arguments::{Dims, Shape};
 use crate::error::{UnsupportedError, type_name};
-use crate::tensor::{Dims, Shape};
 
 struct NumPy {
     ndarray: Py<PyAny>,
@@ -78,12 +78,17 @@ pub fn interface<'py>(
     Ok(interface)
 }
 
-/// `None` if NumPy is not installed or cannot view the tensor.
-pub fn received<'py>(py: Python<'py>, tensor: &Tensor) -> PyResult<Option<Bound<'py, PyAny>>> {
+/// An array over `tensor`, whose interface `wrap`'s result has. `None` if NumPy is not installed or
+/// cannot view it.
+pub fn received<'py>(
+    py: Python<'py>,
+    tensor: &Tensor,
+    wrap: impl FnOnce() -> PyResult<Bound<'py, PyAny>>,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
     let Some(numpy) = NUMPY.get(py)?.filter(|_| type_string(tensor).is_some()) else {
         return Ok(None);
     };
-    numpy.asarray.bind(py).call1((crate::tensor::Tensor::from(tensor.clone()),)).map(Some)
+    numpy.asarray.bind(py).call1((wrap()?,)).map(Some)
 }
 
 /// The Python number for a NumPy number.

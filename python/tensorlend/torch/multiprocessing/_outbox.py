@@ -32,7 +32,7 @@ class Outbox:
         with self._lock:
             if not self._waiting:
                 try:
-                    self._writer.sender().send(message, 0)
+                    self._writer._sending().send(message, 0)
                     return
                 except TimedOutError:
                     pass
@@ -70,7 +70,7 @@ class Outbox:
         has_complained = False
         while True:
             try:
-                self._writer.sender().send(self._waiting[0])
+                self._writer._sending().send(self._waiting[0])
             except ClosedError:
                 # No process can read the queue any more.
                 self._waiting.clear()

@@ -1,6 +1,6 @@
 """Pickles with torch's sharing semantics. The reducers are on our own pickler alone."""
 
-import contextlib
+import copyreg
 import io
 import pickle
 from multiprocessing.reduction import ForkingPickler
@@ -19,24 +19,30 @@ from .. import _devices, _sharing
 _PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 _PLAIN_KIND, _TENSOR_KIND = 256, 257
 
+Table = dict[type, Any]
+# The tables that were last merged, and the result.
+_merged: tuple[tuple[Table, ...], Table] = (), {}
+
 
 def pack(obj: object) -> Message:
     """Pickle `obj`, moving its tensors into memory that can be lent."""
     if type(obj) in _PLAIN_TYPES:
-        return Message(pickle.dumps(obj), None, _PLAIN_KIND)
-    if type(obj) is torch.Tensor and not obj.requires_grad and obj.is_cpu:
-        with contextlib.suppress(UnsupportedError):
-            if (lent := _sharing.find_or_move(obj)) is not None:
-                return Message(None, [lent], _TENSOR_KIND)
+        return Message(pickle.dumps(obj), kind=_PLAIN_KIND)
+    if type(obj) is torch.Tensor and not obj.requires_grad:
+        with _sharing.moving:
+            lent = _native.find_or_move(obj)
+        if lent is not None:
+            return Message(None, [lent], kind=_TENSOR_KIND)
     with Cargo() as load:
         payload = _dumps(obj)
         return _native.queue_message(payload, load.tensors, load.descriptors)
 
 
 def unpack(message: Message) -> Any:
-    if message.kind == _PLAIN_KIND:
+    kind = message.kind
+    if kind == _PLAIN_KIND:
         return pickle.loads(message.payload)
-    if message.kind == _TENSOR_KIND:
+    if kind == _TENSOR_KIND:
         return _native.to_torch(message.tensors[0])
     with Cargo(message.tensors, _native.descriptors_of(message)):
         return pickle.loads(message.payload)
@@ -60,11 +66,20 @@ def _arrive(payload: bytes, tensors: Ticket | None) -> Any:
 
 def _dumps(obj: object) -> bytes:
     stream = io.BytesIO()
-    pickler: Any = ForkingPickler(stream, pickle.HIGHEST_PROTOCOL)
-    # The table is this pickler's own copy.
-    pickler.dispatch_table.update(_REDUCERS)
+    pickler = pickle.Pickler(stream, pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = _dispatch_table()
     pickler.dump(obj)
     return stream.getvalue()
+
+
+def _dispatch_table() -> Table:
+    """Give `ForkingPickler`'s reducers with ours on top. Comparing is quicker than merging."""
+    global _merged
+    sources = copyreg.dispatch_table, ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    if _merged[0] != sources:
+        standard, extra = dict(sources[0]), dict(sources[1])
+        _merged = (standard, extra), {**standard, **extra, **_REDUCERS}
+    return _merged[1]
 
 
 def _reduce_lent(tensor: Tensor) -> Reduced:
@@ -77,22 +92,28 @@ def _rebuild_lent(position: int) -> Tensor:
 
 def _reduce_tensor(tensor: torch.Tensor) -> Any:
     requires_grad = tensor.requires_grad
-    lent = None if requires_grad and not tensor.is_leaf else _lend(tensor)
-    if lent is None:
-        # torch refuses it, or takes it apart into storages, which come to `_reduce_storage`.
+    if requires_grad and not tensor.is_leaf:
+        # For torch to refuse in its own words.
         return reductions.reduce_tensor(tensor)
+    with _sharing.moving:
+        lent = _native.find_or_move(tensor)
+    if lent is None and (lent := _lend_unusual(tensor)) is None:
+        # torch takes it apart into storages, which come to `_reduce_storage`.
+        return reductions.reduce_tensor(tensor)
+    is_parameter, tensors = type(tensor) is not torch.Tensor, cargo().tensors
+    tensors.append(lent)
+    if not (is_parameter or requires_grad):
+        return _rebuild_tensor, (len(tensors) - 1,)
     if requires_grad:
         torch.utils.hooks.warn_if_has_hooks(tensor)
-    return _rebuild_tensor, (cargo().add(lent), type(tensor) is not torch.Tensor, requires_grad)
+    return _rebuild_variable, (len(tensors) - 1, is_parameter, requires_grad)
 
 
-def _lend(tensor: torch.Tensor) -> Tensor | None:
+def _lend_unusual(tensor: torch.Tensor) -> Tensor | None:
     try:
-        lent = _sharing.find_or_move(tensor)
+        _native.find(tensor)
     except UnsupportedError:
         return None
-    if lent is not None:
-        return lent
     if tensor.is_conj() or tensor.is_neg():
         # The bytes alone would arrive with the wrong sign.
         return _native.tensor(tensor)
@@ -102,11 +123,15 @@ def _lend(tensor: torch.Tensor) -> Tensor | None:
     return _native.find(tensor)
 
 
-def _rebuild_tensor(position: int, is_parameter: bool, requires_grad: bool) -> Any:
-    tensor = _native.to_torch(cargo().tensors[position])
+def _rebuild_tensor(position: int) -> Any:
+    return _native.to_torch(cargo().tensors[position])
+
+
+def _rebuild_variable(position: int, is_parameter: bool, requires_grad: bool) -> Any:
+    tensor = _rebuild_tensor(position)
     if is_parameter:
         return torch.nn.Parameter(tensor, requires_grad)
-    return tensor.requires_grad_() if requires_grad else tensor
+    return tensor.requires_grad_()
 
 
 def _reduce_storage(storage: torch.UntypedStorage) -> Any:
@@ -137,7 +162,7 @@ def _reduce_torchs_shared_storage(storage: torch.UntypedStorage) -> Any:
     return reductions.rebuild_storage_fd, (type(storage), _passing.ticket(fd), size)
 
 
-_REDUCERS = {
+_REDUCERS: Table = {
     Tensor: _reduce_lent,
     torch.Tensor: _reduce_tensor,
     torch.nn.Parameter: _reduce_tensor,

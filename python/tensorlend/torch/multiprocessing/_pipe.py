@@ -21,14 +21,14 @@ class Connection:
         if self.closed:
             raise OSError("this end of the pipe is closed")
 
-    def receiver(self) -> QueueReceiver:
+    def _receiving(self) -> QueueReceiver:
         """Give the queue end underneath, for whole messages and timeouts."""
         self._check_is_open()
         if self._receiver is None:
             raise OSError("this end of the pipe is write-only")
         return self._receiver
 
-    def sender(self) -> QueueSender:
+    def _sending(self) -> QueueSender:
         """Give the queue end underneath, for whole messages and timeouts."""
         self._check_is_open()
         if self._sender is None:
@@ -37,15 +37,15 @@ class Connection:
 
     def send(self, obj: object) -> None:
         """Send anything that can be pickled."""
-        self.sender().send(pack(obj))
+        self._sending().send(pack(obj))
 
     def recv(self) -> Any:
         """Wait for an object. Raise `EOFError` once every copy of the other end is closed."""
-        return unpack(self.receiver().recv())
+        return unpack(self._receiving().recv())
 
     def poll(self, timeout: float | None = 0.0) -> bool:
         """Wait up to `timeout` seconds for something to receive."""
-        return self.receiver().poll(timeout)
+        return self._receiving().poll(timeout)
 
     def send_bytes(self, buf: Any, offset: int = 0, size: int | None = None) -> None:
         """Send `size` bytes of a buffer, from `offset`."""
@@ -53,13 +53,13 @@ class Connection:
         end = len(data) if size is None else offset + size
         if not 0 <= offset <= end <= len(data):
             raise ValueError(f"bytes {offset} to {end} are not in a buffer of {len(data)}")
-        self.sender().send(Message(data[offset:end]))
+        self._sending().send(Message(data[offset:end]))
 
     def recv_bytes(self, maxlength: int | None = None) -> bytes:
         """Wait for bytes. More than `maxlength` is an `OSError`."""
         if maxlength is not None and maxlength < 0:
             raise ValueError("maxlength is negative")
-        payload = self.receiver().recv().payload
+        payload = self._receiving().recv().payload
         if maxlength is not None and len(payload) > maxlength:
             raise OSError(f"the message has {len(payload)} bytes, and maxlength is {maxlength}")
         return payload
@@ -77,7 +77,7 @@ class Connection:
 
     def fileno(self) -> int:
         """Give a descriptor for `multiprocessing.connection.wait`."""
-        return (self.receiver() if self.readable else self.sender()).fileno()
+        return (self._receiving() if self.readable else self._sending()).fileno()
 
     def close(self) -> None:
         """Close this process's copy of the end."""

@@ -9,29 +9,40 @@ from ..._errors import TimedOutError
 from ._pickling import pack
 from ._queues import SimpleQueue
 
-_DRAIN_TURN = 0.005
+_TURN = 0.005
+
+
+class _Results(SimpleQueue):
+    """The pool puts `None` here to wake the thread that reads the results."""
+
+    is_abandoned = False
+
+    def put(self, obj: object) -> None:
+        if obj is not None:
+            return super().put(obj)
+        # At termination a full queue has woken its reader already, and may never have room again:
+        # the reader may be the very thread that is terminating the pool, from a callback.
+        while True:
+            with contextlib.suppress(TimedOutError):
+                return self._writer._sending().send(pack(None), _TURN)
+            if self.is_abandoned:
+                return None
 
 
 class Pool(pool.Pool):
     """`multiprocessing.pool.Pool`, with tensors lent."""
 
+    def _setup_queues(self) -> None:
+        self._inqueue, self._outqueue = SimpleQueue(), _Results()
+        self._quick_put, self._quick_get = self._inqueue.put, self._outqueue.get
+
     @staticmethod
     def _help_stuff_finish(tasks: SimpleQueue, feeder: threading.Thread, _: int) -> None:
         while feeder.is_alive() and feeder is not threading.current_thread():
             with contextlib.suppress(TimedOutError):
-                tasks._reader.receiver().recv(_DRAIN_TURN)
+                tasks._reader._receiving().recv(_TURN)
 
     @classmethod
-    def _terminate_pool(cls, backlog: Any, tasks: Any, results: SimpleQueue, *rest: Any) -> None:
-        super()._terminate_pool(backlog, tasks, _WakeUp(results), *rest)  # type: ignore[misc]
-
-
-class _WakeUp:
-    """Termination puts an item only to wake a reader, and a full queue has done so already."""
-
-    def __init__(self, queue: SimpleQueue) -> None:
-        self._queue = queue
-
-    def put(self, obj: object) -> None:
-        with contextlib.suppress(TimedOutError):
-            self._queue._writer.sender().send(pack(obj), 0)
+    def _terminate_pool(cls, backlog: Any, tasks: Any, results: _Results, *rest: Any) -> None:
+        results.is_abandoned = True
+        super()._terminate_pool(backlog, tasks, results, *rest)  # type: ignore[misc]

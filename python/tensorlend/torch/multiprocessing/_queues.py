@@ -105,7 +105,7 @@ class Queue:
         """Take an item, or raise `queue.Empty`."""
         self._check_is_open()
         try:
-            message = self._reader.receiver().recv(timeout if block else 0)
+            message = self._reader._receiving().recv(timeout if block else 0)
         except TimedOutError:
             _worker.exit_if_orphaned()
             raise queue.Empty from None

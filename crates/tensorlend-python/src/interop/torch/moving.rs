@@ -1,25 +1,27 @@
-//! Moving an ordinary host storage in place, which every `put` of a new tensor does.
-//!
-//! `torch/_sharing.py` does the same for every other storage, at several times the cost.
+//! Moving a torch storage into a pool, in place. No two threads may do so at once.
 
 use pyo3::intern;
 use pyo3::prelude::*;
 use storage_channel::object::Framework;
-use storage_core::{DType, Device, Sharing};
+use storage_core::{DType, Device, Sharing, Tensor};
 
-use super::{extent_of, import, storage_of, torch};
-use crate::interop::{Foreign, Layout, dlpack};
-use crate::tensor::{self, Dims, Tensor};
-use crate::{devices, pool};
+use super::api::{extent_of, storage_of, torch};
+use super::import::describe;
+use super::readers;
+use crate::arguments::Dims;
+use crate::devices::naming;
+use crate::error::InvalidError;
+use crate::interop::dlpack;
+use crate::interop::foreign::{Foreign, Layout};
+use crate::{allocation, exposure};
 
-/// `find`, after moving the tensor's storage into the default pool if it is an ordinary one. No two
-/// threads may do so at once.
-#[pyfunction]
+/// The tensor as ours if it is lent already, or once it is, if its storage is an ordinary one on the
+/// host. `torch/_sharing.py` moves every other, at several times the cost.
 pub fn find_or_move(tensor: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>> {
-    let Some(foreign) = import(tensor)? else { return Ok(None) };
+    let Some((foreign, _)) = describe(tensor)? else { return Ok(None) };
     let lent = foreign.lent();
     if lent.is_some() || !foreign.layout().device.is_host() {
-        return Ok(lent.map(Tensor::from));
+        return Ok(lent);
     }
     let (py, storage) = (tensor.py(), storage_of(tensor)?);
     let (address, len) = extent_of(&storage)?;
@@ -34,14 +36,29 @@ pub fn find_or_move(tensor: &Bound<'_, PyAny>) -> PyResult<Option<Tensor>> {
     let (shape, strides) = (Dims::from_slice(&[len]), Dims::from_slice(&[1]));
     let bytes = Layout { device: Device::CPU, address, dtype: DType::U8, shape, strides };
     let bytes = Foreign::new(bytes, Framework::None, storage.clone().unbind()).into_private()?;
-    let copy = tensor::copy(py, &bytes, &pool::default_for(Device::CPU)?, Sharing::Writable)?;
+    let pool = allocation::default_pool(Device::CPU)?;
+    let copy = allocation::copy(py, &bytes, &pool, Sharing::Writable)?;
     let torch = torch(py)?;
-    swap.call1((storage_of(&torch.from_dlpack.bind(py).call1((dlpack::capsule(py, &copy)?,))?)?,))?;
-    torch.note(&storage, Device::CPU, devices::address(copy.storage())?)?;
+    let other = storage_of(&torch.from_dlpack.bind(py).call1((dlpack::capsule(py, &copy)?,))?)?;
+    swap.call1((&other,))?;
+    readers::hand_over(&storage, &other);
+    torch.note(&storage, Device::CPU, exposure::address(copy.storage())?)?;
 
     let Layout { dtype, shape, strides, .. } = foreign.layout();
     let offset = offset * 8 / dtype.bits();
-    let view =
-        storage_core::Tensor::strided(copy.storage().clone(), *dtype, shape, strides, offset);
-    Ok(view.ok().map(Tensor::from))
+    Ok(Tensor::strided(copy.storage().clone(), *dtype, shape, strides, offset).ok())
+}
+
+/// Gives `storage` the memory of `lent`, the whole of one of our storages, and `lent` the old.
+#[pyfunction]
+pub fn swap_onto(storage: &Bound<'_, PyAny>, lent: &Bound<'_, PyAny>) -> PyResult<()> {
+    let py = storage.py();
+    let device = naming::parse(&lent.getattr(intern!(py, "device"))?)?;
+    let (address, len) = extent_of(lent)?;
+    if !matches!(exposure::find(device, address), Some((ours, 0)) if ours.len() == len) {
+        return Err(InvalidError::new_err("the torch storage is not the whole of a lent storage"));
+    }
+    storage.call_method1(intern!(py, "_swap_data_ptr_"), (lent,))?;
+    readers::hand_over(storage, lent);
+    torch(py)?.note(storage, device, address)
 }

@@ -12,7 +12,7 @@ use pyo3::types::PyWeakrefReference;
 use storage_core::process::{delay_fork, lock};
 use storage_core::{Device, Storage};
 
-use crate::devices;
+use crate::error::{DeviceError, OrRaise};
 
 type Key = (Device, usize);
 
@@ -31,6 +31,19 @@ fn with_table<T>(use_table: impl FnOnce(&mut BTreeMap<Key, Exposed>) -> T) -> T 
     use_table(&mut lock(&EXPOSED))
 }
 
+/// Where other libraries see the first byte of `storage`.
+#[inline]
+pub fn address(storage: &Storage) -> PyResult<usize> {
+    let device = storage.device();
+    if device.is_host() {
+        return Ok(storage.host_ptr().or_raise()?.as_ptr().expose_provenance());
+    }
+    let address = storage.device_address().or_raise()?.map(|address| address as usize);
+    // Memory of no length need not come from the device.
+    let address = address.or(storage.is_empty().then_some(0));
+    address.ok_or_else(|| DeviceError::new_err(format!("memory on {device} has no addresses")))
+}
+
 /// Keeps a storage alive, and findable by address.
 pub struct Exposure {
     key: Key,
@@ -42,7 +55,7 @@ pub struct Exposure {
 
 impl Exposure {
     pub fn new(storage: &Storage) -> PyResult<Self> {
-        let key = (storage.device(), devices::address(storage)?);
+        let key = (storage.device(), address(storage)?);
         let is_listed = !storage.is_empty() && !is_private_to_the_host(storage);
         if is_listed {
             let new = || Exposed { storage: storage.clone(), count: 0, torch_storage: None };
@@ -66,16 +79,15 @@ fn is_private_to_the_host(storage: &Storage) -> bool {
 
 impl Drop for Exposure {
     fn drop(&mut self) {
-        let _delay = delay_fork();
-        let last = match lock(&EXPOSED).entry(self.key) {
+        // Dropped with the table free and `fork` allowed: an adopted storage's owner may be another
+        // exposure, or wait for the GIL of a thread that is forking.
+        let _last = with_table(|table| match table.entry(self.key) {
             Entry::Occupied(mut entry) if self.is_listed => {
                 entry.get_mut().count -= 1;
                 (entry.get().count == 0).then(|| entry.remove())
             }
             _ => None,
-        };
-        // Outside the lock: an adopted storage's owner may be another exposure.
-        drop(last);
+        });
     }
 }
 

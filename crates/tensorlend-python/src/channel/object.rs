@@ -10,11 +10,13 @@ use pyo3::types::{
 };
 use storage_channel::object::{Framework, Value};
 use storage_channel::{Kind, Message};
-use storage_core::Tensor;
+use storage_core::{Sharing, Tensor};
 
-use crate::channel::message::Message as PyMessage;
+use super::message::Message as PyMessage;
 use crate::error::{InvalidError, OrRaise, PeerError, UnsupportedError, type_name};
-use crate::interop::{self, Layout, Source, numpy, torch};
+use crate::interop::foreign::Layout;
+use crate::interop::{numpy, torch};
+use crate::source::Source;
 
 pub fn encode(object: &Bound<'_, PyAny>) -> PyResult<Message> {
     Encoder::default().value(object, 0)?.to_message().or_raise()
@@ -95,7 +97,7 @@ impl Encoder {
         };
         let framework = foreign.framework;
         if framework == Framework::TorchWithGrad {
-            torch::check_is_leaf(object)?;
+            torch::import::check_is_leaf(object)?;
         }
         if let Some(tensor) = foreign.lent().or_else(|| self.private.get(foreign.layout()).cloned())
         {
@@ -148,7 +150,23 @@ fn to_python(py: Python<'_>, value: Value) -> PyResult<Bound<'_, PyAny>> {
             }
             Ok(dict.into_any())
         }
-        Value::Tensor(tensor, framework) => interop::to_framework(py, *tensor, framework),
+        Value::Tensor(tensor, framework) => to_framework(py, *tensor, framework),
         other => Err(PeerError::new_err(format!("Python has no type for {other:?}"))),
     }
+}
+
+/// A received tensor as `framework`'s type, or as ours where that cannot be.
+fn to_framework(
+    py: Python<'_>,
+    tensor: Tensor,
+    framework: Framework,
+) -> PyResult<Bound<'_, PyAny>> {
+    let ours = || crate::tensor::Tensor::from(tensor.clone()).into_bound_py_any(py);
+    let converted = match framework {
+        _ if tensor.storage().sharing() == Sharing::Frozen => None,
+        Framework::None => None,
+        Framework::NumPy => numpy::received(py, &tensor, ours)?,
+        _ => torch::export::received(py, &tensor, framework)?,
+    };
+    converted.map_or_else(ours, Ok)
 }

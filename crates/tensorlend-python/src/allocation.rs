@@ -1,0 +1,60 @@
+//! Each device's default pool, and new tensors from a pool.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use pyo3::prelude::*;
+use storage_core::process::lock;
+use storage_core::{DType, Device, Pool, Sharing, Tensor};
+
+use crate::counters;
+use crate::error::OrRaise;
+
+/// Fresh memory of this size, or a copy of it, takes long enough to let other threads run.
+const SLOW: usize = 1 << 20;
+
+/// The devices in use, each with the pool that has been made its default, if any. Locked only with
+/// the GIL held, so never at a fork.
+static DEFAULTS: Mutex<BTreeMap<Device, Option<Pool>>> = Mutex::new(BTreeMap::new());
+
+pub fn default_pools() -> PyResult<Vec<Pool>> {
+    let devices: Vec<_> = lock(&DEFAULTS).keys().copied().filter(|d| !d.is_host()).collect();
+    // A forked child cannot use its parent's devices.
+    let usable = devices.into_iter().filter_map(|device| default_pool(device).ok());
+    Ok([default_pool(Device::CPU)?].into_iter().chain(usable).collect())
+}
+
+pub fn default_pool(device: Device) -> PyResult<Pool> {
+    let chosen = lock(&DEFAULTS).entry(device).or_default().clone();
+    chosen.map_or_else(|| Pool::default_for(device).or_raise(), Ok)
+}
+
+pub fn set_default(pool: Pool) {
+    let _previous = lock(&DEFAULTS).insert(pool.device(), Some(pool));
+}
+
+/// An uninitialised, writable tensor.
+pub fn allocate(py: Python<'_>, pool: &Pool, dtype: DType, shape: &[usize]) -> PyResult<Tensor> {
+    let len = dtype.size_of(shape).or_raise()?;
+    let storage = if len < SLOW { pool.allocate(len) } else { py.detach(|| pool.allocate(len)) };
+    Tensor::new(storage.or_raise()?.share_writable(), dtype, shape).or_raise()
+}
+
+/// A contiguous copy, which the statistics count.
+pub fn copy(py: Python<'_>, source: &Tensor, pool: &Pool, sharing: Sharing) -> PyResult<Tensor> {
+    let host = (!pool.device().is_host()).then(|| default_pool(Device::CPU)).transpose()?;
+    let is_quick = host.is_none() && source.device().is_host() && source.nbytes() < SLOW;
+    let copy = || {
+        let mut copy = pool.allocate(source.nbytes())?;
+        if let Some(host) = &host {
+            let mut staged = host.allocate(source.nbytes())?;
+            source.read(staged.as_mut_slice()?)?;
+            copy.write(0, staged.as_slice()?)?;
+        } else {
+            source.read(copy.as_mut_slice()?)?;
+        }
+        Tensor::new(copy.share(sharing), source.dtype(), source.shape())
+    };
+    let copy = if is_quick { copy() } else { py.detach(copy) };
+    copy.inspect(|copy| counters::count_copy(copy.nbytes())).or_raise()
+}

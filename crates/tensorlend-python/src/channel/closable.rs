@@ -1,0 +1,32 @@
+//! What an end is kept in.
+
+use std::sync::{Arc, Mutex};
+
+use pyo3::prelude::*;
+use storage_core::process::lock;
+
+use crate::error::ClosedError;
+
+/// A value that `close` drops, once the calls that are using it have returned.
+///
+/// It is locked only with the GIL held, so never at a fork.
+pub struct Closable<T>(Mutex<Option<Arc<T>>>);
+
+impl<T> Closable<T> {
+    pub fn new(value: T) -> Self {
+        Self(Mutex::new(Some(Arc::new(value))))
+    }
+
+    #[inline]
+    pub fn get(&self) -> PyResult<Arc<T>> {
+        lock(&self.0).clone().ok_or_else(|| ClosedError::new_err("this end is closed"))
+    }
+
+    pub fn take(&self) -> Option<Arc<T>> {
+        lock(&self.0).take()
+    }
+
+    pub fn is_closed(&self) -> bool {
+        lock(&self.0).is_none()
+    }
+}

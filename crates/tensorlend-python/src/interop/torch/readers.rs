@@ -1,0 +1,40 @@
+//! Who is still reading the memory that a move leaves.
+//!
+//! A send copies a private tensor without the GIL, and perhaps only after a long wait, and adopted
+//! memory is lent for any length of time. Holding the storage does not hold its memory through a
+//! move, so the move hands that to the readers.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, Weak};
+
+use pyo3::prelude::*;
+use storage_core::process::lock;
+
+/// By the address of torch's object for the storage. Locked only with the GIL held, so never at a
+/// fork.
+static READINGS: Mutex<BTreeMap<usize, Weak<Reading>>> = Mutex::new(BTreeMap::new());
+
+/// A torch storage, then those that have the memory which it has left.
+pub struct Reading(Mutex<Vec<Py<PyAny>>>);
+
+/// Keeps the memory that `storage` has now, until the result is dropped.
+pub fn begin(storage: Bound<'_, PyAny>) -> Arc<Reading> {
+    let (key, mut readings) = (storage.as_ptr().addr(), lock(&READINGS));
+    if let Some(reading) = readings.get(&key).and_then(Weak::upgrade) {
+        return reading;
+    }
+    if readings.len().is_power_of_two() {
+        readings.retain(|_, reading| reading.strong_count() > 0);
+    }
+    let reading = Arc::new(Reading(Mutex::new(vec![storage.unbind()])));
+    readings.insert(key, Arc::downgrade(&reading));
+    reading
+}
+
+/// Call after a move, with the storage that was given the `former` memory.
+pub fn hand_over(storage: &Bound<'_, PyAny>, former: &Bound<'_, PyAny>) {
+    let reading = lock(&READINGS).get(&storage.as_ptr().addr()).and_then(Weak::upgrade);
+    if let Some(reading) = reading {
+        lock(&reading.0).push(former.clone().unbind());
+    }
+}

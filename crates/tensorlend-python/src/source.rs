@@ -1,0 +1,60 @@
+//! A tensor that a caller has passed in, of whichever library.
+
+use pyo3::prelude::*;
+
+use crate::error::{UnsupportedError, type_name};
+use crate::interop::foreign::Foreign;
+use crate::interop::{dlpack, numpy, torch};
+use crate::tensor::Tensor;
+
+pub enum Source {
+    Ours(storage_core::Tensor),
+    Foreign(Foreign),
+}
+
+impl Source {
+    /// `None` if `object` is no kind of tensor.
+    pub fn of(object: &Bound<'_, PyAny>) -> PyResult<Option<Self>> {
+        if let Ok(tensor) = object.cast::<Tensor>() {
+            return Ok(Some(Self::Ours(tensor.get().inner.clone())));
+        }
+        for import in [torch::import::import, numpy::import, dlpack::import] {
+            if let Some(foreign) = import(object)? {
+                return Ok(Some(Self::Foreign(foreign)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The tensor, if its memory is ours.
+    pub fn lent(self) -> Option<storage_core::Tensor> {
+        match self {
+            Self::Ours(tensor) => Some(tensor),
+            Self::Foreign(foreign) => foreign.lent(),
+        }
+    }
+
+    /// The tensor, with device memory that is not ours as its back end knows it, for file I/O.
+    pub fn into_plain_tensor(self) -> PyResult<storage_core::Tensor> {
+        match self {
+            Self::Foreign(foreign) if !foreign.layout().device.is_host() => {
+                foreign.lent().map_or_else(|| foreign.into_adopted(), Ok)
+            }
+            other => other.into_tensor(),
+        }
+    }
+
+    /// The tensor, in private storage if its memory is not ours.
+    pub fn into_tensor(self) -> PyResult<storage_core::Tensor> {
+        match self {
+            Self::Ours(tensor) => Ok(tensor),
+            Self::Foreign(foreign) => foreign.lent().map_or_else(|| foreign.into_private(), Ok),
+        }
+    }
+}
+
+pub fn expect_tensor(object: &Bound<'_, PyAny>) -> PyResult<Source> {
+    Source::of(object)?.ok_or_else(|| {
+        UnsupportedError::new_err(format!("expected a tensor, not a {}", type_name(object)))
+    })
+}
