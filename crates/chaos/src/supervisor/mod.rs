@@ -71,7 +71,8 @@ pub fn run(settings: &Settings) -> Result<()> {
         }
         this.settle()?;
         let messages = board.totals.received.get() + board.totals.dequeued.get();
-        println!("{goal} kills, {messages} messages, {:.0?}", began.elapsed());
+        let (heap, time) = (board.totals.heap_growth.get() >> 10, began.elapsed());
+        println!("{goal} kills, {messages} messages, oldest worker's heap +{heap} KiB, {time:.0?}");
         if goal == settings.kills {
             this.summarize();
             println!("no wrong byte, lost message, leak or hang on {target}");
@@ -233,6 +234,5 @@ impl Supervisor<'_> {
         line(totals.forwarded.get(), "forwards");
         line(totals.checked_bytes.get(), "bytes checked");
         line(self.estate.freed(), "memory files of killed workers seen freed by the kernel");
-        line(totals.heap_growth.get(), "bytes of heap over its baseline in the oldest worker");
     }
 }

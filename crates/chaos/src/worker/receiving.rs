@@ -54,7 +54,7 @@ impl Shared {
             });
             match self.settings.plant {
                 Some(Fault::LeakDescriptor) => mem::forget(File::open("/dev/null")),
-                Some(Fault::LeakHeap) => mem::forget(hint::black_box(vec![1_u8; 64 << 10])),
+                Some(Fault::LeakHeap) => mem::forget(hint::black_box(vec![1_u8; 1 << 20])),
                 _ => {}
             }
         }

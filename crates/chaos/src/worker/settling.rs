@@ -77,7 +77,7 @@ impl Worker {
     }
 
     fn trimmed_footprint(&self) -> Result<Footprint> {
-        let uploads = Pool::shared(self.pool.device())?;
+        let uploads = Pool::default_for(self.pool.device())?;
         [&self.pool, &self.passing_pool, &self.host_pool, &uploads]
             .into_iter()
             .for_each(Pool::trim);

@@ -64,7 +64,7 @@ impl Way {
         match self {
             Self::Handle => Outlet::Handle(Link(fd)),
             Self::Connection => {
-                Outlet::Connection(options().capacity(capacity).open_fd(fd).unwrap())
+                Outlet::Connection(options().capacity(capacity).open_connection(fd).unwrap())
             }
             Self::Queue => Outlet::Queue(options().open_queue_sender(fd).unwrap()),
         }
@@ -73,7 +73,7 @@ impl Way {
     pub fn inlet(self, fd: OwnedFd) -> Inlet {
         match self {
             Self::Handle => Inlet::Handle(Link(fd)),
-            Self::Connection => Inlet::Connection(options().open_fd(fd).unwrap()),
+            Self::Connection => Inlet::Connection(options().open_connection(fd).unwrap()),
             Self::Queue => Inlet::Queue(options().open_queue_receiver(fd).unwrap()),
         }
     }
