@@ -20,6 +20,9 @@ pub const GROUP: Group = Group { name: "scale", run, work };
 /// What "about tenfold" allows beyond tenfold.
 const TOLERANCE: f64 = 1.25;
 
+/// Its name, its unit, and how to read it.
+type Figure = (&'static str, &'static str, fn(Cost) -> f64);
+
 #[derive(Serialize, Deserialize)]
 enum Job {
     Own { load: Load, count: usize },
@@ -36,7 +39,7 @@ fn work(job: Value) -> Result<Value> {
 }
 
 fn run(suite: &mut Suite) -> Result<()> {
-    let figures: [(_, _, fn(Cost) -> f64); 2] = [
+    let figures: [Figure; 2] = [
         ("time", "ms", |cost| cost.time.as_secs_f64() * 1e3),
         ("memory", "MiB", |cost| cost.bytes as f64 / f64::from(1 << 20)),
     ];

@@ -112,7 +112,7 @@ fn producers_that_wait_for_room_keep_nothing_in_flight() {
     let (sender, receiver) = queue().unwrap();
     let unread = (0..).take_while(|_| sender.try_send(&note("fills it")).is_ok()).count();
     let mut many = Message::default();
-    many.descriptors = vec![Arc::new(null()); FILES];
+    many.descriptors = std::iter::repeat_n(Arc::new(null()), FILES).collect();
     let mut producers = [(); 3].map(|()| {
         let producer = fork(|_| drop(sender.send(&many).unwrap()));
         producer.process().wait_until_asleep();
