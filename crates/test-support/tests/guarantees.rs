@@ -35,9 +35,10 @@ fn rows() -> Vec<Row> {
 fn is_test(file: &Path, name: &str) -> bool {
     let read = |path: &Path| fs::read_to_string(path).unwrap_or_default();
     let (source, parent) = (read(file), read(&file.with_file_name("mod.rs")));
+    let list = source.split("tests![").nth(1).and_then(|rest| rest.split(']').next());
     source.contains(&format!("fn {name}("))
         && (source.contains(&format!("#[test]\nfn {name}("))
-            || source.contains(&format!("    {name},\n"))
+            || list.is_some_and(|list| list.split(',').any(|listed| listed.trim() == name))
             || [",", "]"].iter().any(|end| parent.contains(&format!("::{name}{end}"))))
 }
 
