@@ -25,8 +25,11 @@ pub fn suites(runner: &mut Runner) -> Result<()> {
     };
     let mut most = suites("--test storage --test channel", &format!("{RESTRICTIONS},low-limits"));
     most.args(LARGE_TESTS.map(|test| format!("--skip={test}")));
-    let mut large = suites("--test channel", RESTRICTIONS);
-    large.args(LARGE_TESTS);
-    runner.test(most)?;
-    runner.test(large)
+    // The harness takes one filter at a time.
+    let large = LARGE_TESTS.map(|test| {
+        let mut command = suites("--test channel", RESTRICTIONS);
+        command.arg(test);
+        command
+    });
+    [most].into_iter().chain(large).try_for_each(|command| runner.test(command))
 }
