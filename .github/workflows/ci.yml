@@ -38,7 +38,7 @@ jobs:
       - uses: actions/checkout@v4
       - run: ci/setup.sh
       - uses: mamba-org/setup-micromamba@v2
-        if: contains(fromJSON('["aarch64", "cuda-stub", "other-systems"]'), matrix.step)
+        if: contains(fromJSON('["aarch64", "api", "cuda-stub", "other-systems"]'), matrix.step)
       # Ubuntu keeps user namespaces from ordinary users, and the container tests need them.
       - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - uses: Swatinem/rust-cache@v2
@@ -46,3 +46,12 @@ jobs:
           key: ${{ matrix.step }}
       # The tests of other users need root, and a skip would fail the step.
       - run: sudo --preserve-env env "PATH=$PATH" cargo xtask ci ${{ matrix.step }}
+
+  asan:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - run: ci/setup.sh
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - run: sudo --preserve-env env "PATH=$PATH" cargo xtask asan

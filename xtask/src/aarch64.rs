@@ -20,19 +20,33 @@ pub struct Toolchain(PathBuf);
 
 impl Toolchain {
     pub fn install() -> Result<Self> {
-        let packages = [format!("rust={RUST}"), format!("rust-std-{TARGET}={RUST}")];
-        let name = format!("rust-{RUST}-aarch64");
-        conda::environment(&name, &packages.each_ref().map(String::as_str)).map(Self)
+        Self::install_for(&[TARGET])
+    }
+
+    /// With the standard libraries of `targets`.
+    pub fn install_for(targets: &[&str]) -> Result<Self> {
+        let mut packages = vec![format!("rust={RUST}")];
+        packages.extend(targets.iter().map(|target| format!("rust-std-{target}={RUST}")));
+        let packages: Vec<_> = packages.iter().map(String::as_str).collect();
+        conda::environment(&format!("rust-{RUST}-{}", targets.join("-")), &packages).map(Self)
+    }
+
+    pub fn program(&self, name: &str) -> PathBuf {
+        self.0.join("bin").join(name)
+    }
+
+    /// Two compilers in one folder would each rebuild the other's build scripts.
+    pub fn target_directory(workspace: &Workspace) -> Result<PathBuf> {
+        Ok(workspace.scratch()?.join("oldest-rust"))
     }
 
     /// Has the cargo that `command` is, or starts, build for aarch64 and run tests under QEMU.
     pub fn apply(&self, workspace: &Workspace, mut command: Command) -> Result<Command> {
         command
-            .env("RUSTC", self.0.join("bin/rustc"))
-            .env("RUSTDOC", self.0.join("bin/rustdoc"))
+            .env("RUSTC", self.program("rustc"))
+            .env("RUSTDOC", self.program("rustdoc"))
             .env("CARGO_BUILD_TARGET", TARGET)
-            // Two compilers in one folder would each rebuild the other's build scripts.
-            .env("CARGO_TARGET_DIR", workspace.scratch()?.join("aarch64"))
+            .env("CARGO_TARGET_DIR", Self::target_directory(workspace)?)
             .env("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER", "cc")
             .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc")
             .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER", EMULATOR)

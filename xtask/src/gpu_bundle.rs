@@ -20,19 +20,25 @@ pub struct Options {
     /// Builds for aarch64, such as a Jetson, on an x86-64 machine.
     #[arg(long)]
     pub aarch64: bool,
-    /// Skips optimisation: quicker to build, but its timings mean nothing.
+    /// Takes the programs that the tests build: quicker, but its timings mean nothing.
     #[arg(long)]
     pub debug: bool,
 }
 
 /// Runs a cargo command that builds, and returns the program whose target is called `name`.
-pub fn executable(mut cargo: Command, name: &str) -> Result<PathBuf> {
+fn executable(mut cargo: Command, name: &str) -> Result<PathBuf> {
     let output = output_of(cargo.arg("--message-format=json-render-diagnostics"))?;
     let found = Message::parse_stream(output.as_bytes()).find_map(|message| match message {
         Ok(Message::CompilerArtifact(it)) if it.target.name == name => it.executable,
         _ => None,
     });
     Ok(found.with_context(|| format!("cargo built no program called {name}"))?.into())
+}
+
+/// One of the bundle's programs or `cuda-sim`, as the tests have built it.
+pub fn tested_program(workspace: &Workspace, name: &str) -> Result<PathBuf> {
+    let targets = format!("--bin {FACADE} --bin cuda-sim --test hardware --example round_trip");
+    executable(workspace.cargo_as_tested(&format!("build {targets}")), name)
 }
 
 pub fn build(workspace: &Workspace, options: &Options) -> Result<PathBuf> {
@@ -45,6 +51,7 @@ pub fn build(workspace: &Workspace, options: &Options) -> Result<PathBuf> {
     }
     fs::create_dir_all(folder.join("bin"))?;
 
+    let is_as_tested = options.debug && toolchain.is_none();
     let programs = [
         (format!("build --package {FACADE}"), FACADE),
         ("test --no-run --package storage-cuda --test hardware".into(), "hardware"),
@@ -57,8 +64,14 @@ pub fn build(workspace: &Workspace, options: &Options) -> Result<PathBuf> {
             cargo = toolchain.apply(workspace, cargo)?;
             strip = Command::new("aarch64-linux-gnu-strip");
         }
-        execute(strip.arg(executable(cargo, name)?).arg("-o").arg(folder.join("bin").join(name)))?;
+        let program = match is_as_tested {
+            true => tested_program(workspace, name)?,
+            false => executable(cargo, name)?,
+        };
+        execute(strip.arg(program).arg("-o").arg(folder.join("bin").join(name)))?;
     }
+    // The Python tests use an optimised one.
+    let profile = if is_as_tested { "release" } else { profile };
     let wheel = aarch64::wheel(workspace, toolchain.as_ref(), profile, &scratch.join("gpu-wheel"))?;
     let mut unzip = Environment::newest(workspace)?.command(workspace, "python -m zipfile -e");
     execute(unzip.arg(wheel).arg(folder.join("python")))?;

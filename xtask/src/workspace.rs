@@ -21,15 +21,24 @@ impl Workspace {
         self.0.workspace_root.as_std_path()
     }
 
+    pub fn target(&self) -> &Path {
+        self.0.target_directory.as_std_path()
+    }
+
     /// A directory under `target` for what the tasks make.
     pub fn scratch(&self) -> Result<PathBuf> {
-        let path = self.0.target_directory.as_std_path().join("xtask");
+        let path = self.target().join("xtask");
         fs::create_dir_all(&path).with_context(|| format!("creating {}", path.display()))?;
         Ok(path)
     }
 
     pub fn packages(&self) -> &[Package] {
         &self.0.packages
+    }
+
+    /// The crates that users get.
+    pub fn shipped(&self) -> impl Iterator<Item = &Package> {
+        self.packages().iter().filter(|package| is_shipped(package))
     }
 
     /// The facade's features, without `default`.
@@ -53,6 +62,15 @@ impl Workspace {
         for feature in self.facade_features() {
             command.arg(format!("--features={FACADE}/{feature}"));
         }
+        command
+    }
+
+    /// [`Workspace::cargo`] on the crates and features that the tests are built with. Any other
+    /// selection changes the dependencies' features, and so builds them again.
+    pub fn cargo_as_tested(&self, words: &str) -> Command {
+        let mut command = self.cargo_everywhere(words);
+        // Its peers are slow to build.
+        command.args(["--exclude", BENCH]);
         command
     }
 }

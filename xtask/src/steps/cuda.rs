@@ -2,7 +2,7 @@
 //! and the bundle.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -10,18 +10,23 @@ use serde_json::Value;
 
 use crate::aarch64::Toolchain;
 use crate::conda;
-use crate::gpu_bundle::{self, executable};
+use crate::gpu_bundle::{self, tested_program};
 use crate::python::Environment;
 use crate::runner::{Runner, execute, output_of};
 use crate::workspace::FACADE;
 
 const LIBRARY_VARIABLE: &str = "TENSORLEND_CUDA_LIBRARY";
 
+/// The folder of the toolkit's stub libraries.
+pub fn stubs() -> Result<PathBuf> {
+    let toolkit = conda::environment("cuda-stub", &["--no-deps", "cuda-driver-dev_linux-64"])?;
+    Ok(toolkit.join("targets/x86_64-linux/lib/stubs"))
+}
+
 /// With NVIDIA's own stub, and with no library, `doctor` says so and the demo shares host memory.
 pub fn without_a_driver(runner: &mut Runner) -> Result<()> {
-    let toolkit = conda::environment("cuda-stub", &["--no-deps", "cuda-driver-dev_linux-64"])?;
-    let stubs = toolkit.join("targets/x86_64-linux/lib/stubs");
-    let program = executable(runner.workspace.cargo(&format!("build --package {FACADE}")), FACADE)?;
+    let stubs = stubs()?;
+    let program = tested_program(runner.workspace, FACADE)?;
     // By its path, since a machine with a driver would find that first.
     let cases = [("libcuda.so", "the library is a stub"), ("absent.so", "no driver library")];
     for (library, words) in cases {
@@ -76,7 +81,7 @@ pub fn bundle(runner: &mut Runner) -> Result<()> {
     let workspace = runner.workspace;
     let folder =
         gpu_bundle::build(workspace, &gpu_bundle::Options { aarch64: false, debug: true })?;
-    let stand_in = output_of(&mut workspace.cargo("run --quiet --package cuda-sim"))?;
+    let stand_in = output_of(&mut Command::new(tested_program(workspace, "cuda-sim")?))?;
     let mut script = Command::new(folder.join("run.sh"));
     script.arg("tensors_cross_both_ways").env("LD_LIBRARY_PATH", stand_in.trim());
     script.env("PYTHON", Environment::newest(workspace)?.program("python"));

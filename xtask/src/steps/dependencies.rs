@@ -3,11 +3,11 @@
 use anyhow::{Result, ensure};
 
 use crate::runner::{Runner, output_of};
-use crate::workspace::{Workspace, is_shipped};
+use crate::workspace::Workspace;
 
 const CPU_ONLY: [&str; 3] = ["storage-core", "storage-channel", "storage-checkpoint"];
 
-fn is_device_crate(name: &str) -> bool {
+pub fn is_device_crate(name: &str) -> bool {
     let is_neutral = CPU_ONLY.contains(&name) || name == "storage-conformance";
     (name.starts_with("storage-") && !is_neutral) || ["cudarc", "ash", "cuda-sim"].contains(&name)
 }
@@ -21,7 +21,7 @@ pub fn check(runner: &mut Runner) -> Result<()> {
     for package in CPU_ONLY {
         runner.record(forbid(workspace, package, "a device crate", is_device_crate));
     }
-    for package in workspace.packages().iter().filter(|package| is_shipped(package)) {
+    for package in workspace.shipped() {
         runner.record(forbid(workspace, &package.name, "a benchmark peer", is_benchmark_peer));
     }
     Ok(())

@@ -2,15 +2,14 @@
 
 use anyhow::Result;
 
-use crate::conda;
+use crate::aarch64::Toolchain;
 use crate::python::Environment;
 use crate::runner::{Runner, execute};
 use crate::workspace::FACADE;
 
 /// This release moves host memory on a machine with no GPU.
 const CUFILE: &str = "nvidia-cufile==1.20.1.14";
-const RUST: &str = concat!(env!("CARGO_PKG_RUST_VERSION"), ".0");
-const OTHER_TARGETS: [&str; 2] = ["x86_64-pc-windows-msvc", "aarch64-apple-darwin"];
+pub const OTHER_TARGETS: [&str; 2] = ["x86_64-pc-windows-msvc", "aarch64-apple-darwin"];
 
 pub fn real_cufile(runner: &mut Runner) -> Result<()> {
     let workspace = runner.workspace;
@@ -20,25 +19,22 @@ pub fn real_cufile(runner: &mut Runner) -> Result<()> {
         let words = format!("pip install --quiet --no-deps --upgrade {CUFILE} --target");
         execute(Environment::newest(workspace)?.command(workspace, &words).arg(&site))?;
     }
-    let mut command = workspace.cargo("test --package storage-gds --test real_cufile");
+    let mut command = workspace.cargo_as_tested("test --test real_cufile");
     command.env("TENSORLEND_CUFILE_LIBRARY", library);
     runner.test(command)
 }
 
 /// Checking needs each target's standard library, but no linker for it.
 pub fn other_systems(runner: &mut Runner) -> Result<()> {
-    let mut packages = vec![format!("rust={RUST}")];
-    packages.extend(OTHER_TARGETS.map(|target| format!("rust-std-{target}={RUST}")));
-    let packages: Vec<_> = packages.iter().map(String::as_str).collect();
-    let toolchain = conda::environment(&format!("rust-{RUST}-other-systems"), &packages)?;
+    let toolchain = Toolchain::install_for(&OTHER_TARGETS)?;
     for package in ["storage-gds", FACADE] {
         let mut command =
             runner.workspace.cargo(&format!("check --all-features --package {package}"));
         command
             .args(OTHER_TARGETS.map(|target| format!("--target={target}")))
-            .env("RUSTC", toolchain.join("bin/rustc"))
+            .env("RUSTC", toolchain.program("rustc"))
             .env("RUSTFLAGS", "--deny warnings")
-            .env("CARGO_TARGET_DIR", runner.workspace.scratch()?.join("other-systems"))
+            .env("CARGO_TARGET_DIR", Toolchain::target_directory(runner.workspace)?)
             .env("CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER", "cc");
         runner.check(&mut command);
     }

@@ -29,7 +29,8 @@ pub fn clippy(runner: &mut Runner) -> Result<()> {
 
 /// Without its tests or its neighbours, whose dependencies could hide a missing feature.
 pub fn each_crate(runner: &mut Runner) -> Result<()> {
-    for package in runner.workspace.packages() {
+    // The step `bench` builds that one alone, and its peers take long.
+    for package in runner.workspace.packages().iter().filter(|package| package.name != BENCH) {
         deny_warnings(
             runner,
             runner.workspace.cargo(&format!("clippy --package {}", package.name)),
@@ -51,7 +52,7 @@ pub fn each_feature(runner: &mut Runner) -> Result<()> {
 }
 
 pub fn rustdoc(runner: &mut Runner) -> Result<()> {
-    let mut command = runner.workspace.cargo_everywhere("doc --no-deps");
-    runner.check(command.args(["--exclude", BENCH]).env("RUSTDOCFLAGS", "--deny warnings"));
+    let mut command = runner.workspace.cargo_as_tested("doc --no-deps");
+    runner.check(command.env("RUSTDOCFLAGS", "--deny warnings"));
     Ok(())
 }

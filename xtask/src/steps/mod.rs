@@ -1,23 +1,30 @@
 //! The steps of `test` and `ci`. A new one is a function and a line here; it is then also a job on
 //! GitHub. What it needs from the system goes in `ci/setup.sh`.
 
+pub mod api;
 mod circles;
 mod cuda;
 mod dependencies;
 mod gds;
 mod lints;
 mod loom;
+mod packaging;
 mod python;
+mod restricted;
 mod tests;
 mod weakening;
 
 use anyhow::Result;
 
+use crate::aarch64::Toolchain;
+use crate::python::Environment;
 use crate::runner::Runner;
+use crate::workspace::Workspace;
 
 /// Run by `cargo xtask test` and by `cargo xtask ci`.
 pub const TESTS: &[Step] = &[
     step("rust", tests::rust),
+    step("restricted", restricted::suites),
     step("loom", loom::models),
     step("cufile", gds::real_cufile),
     step("python", python::newest),
@@ -40,6 +47,8 @@ pub const CHECKS: &[Step] = &[
     step("other-systems", gds::other_systems),
     step("gpu-bundle", cuda::bundle),
     step("aarch64", cuda::aarch64),
+    step("api", api::check),
+    step("package", packaging::check),
     step("weakening", weakening::check),
 ];
 
@@ -59,4 +68,13 @@ pub fn all() -> impl Iterator<Item = &'static Step> {
 
 pub fn names(steps: impl IntoIterator<Item = &'static Step>) -> Vec<&'static str> {
     steps.into_iter().map(|step| step.name).collect()
+}
+
+/// `cargo xtask fetch`: installs now what the steps would install when they come to it.
+pub fn fetch(workspace: &Workspace) -> Result<()> {
+    Environment::newest(workspace)?;
+    Environment::oldest(workspace)?;
+    cuda::stubs()?;
+    Toolchain::install_for(&gds::OTHER_TARGETS)?;
+    Toolchain::install().map(drop)
 }

@@ -5,11 +5,9 @@ use anyhow::Result;
 use crate::runner::Runner;
 use crate::workspace::BENCH;
 
-/// One command, so that everything is built once. The benchmark's peers are slow to build.
+/// One command, so that everything is built once.
 pub fn rust(runner: &mut Runner) -> Result<()> {
-    let mut command = runner.workspace.cargo_everywhere("test --no-fail-fast");
-    command.args(["--exclude", BENCH]);
-    runner.test(command)
+    runner.test(runner.workspace.cargo_as_tested("test --no-fail-fast"))
 }
 
 /// That the benchmark works, whatever it measures.

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use super::loom;
-use crate::runner::{Runner, output_of};
+use crate::runner::{Runner, execute, output_of};
 use crate::workspace::Workspace;
 
 const PROTOCOLS: [(&str, &str); 2] =
@@ -29,6 +29,11 @@ pub fn check(runner: &mut Runner) -> Result<()> {
     let workspace = runner.workspace;
     let copy = workspace.scratch()?.join("weakened");
     copy_sources(workspace, &copy)?;
+    // The dependencies as the step `loom` built them. The copy's own files are newer, and so are built.
+    let (built, target) = (workspace.scratch()?.join("loom"), copy.with_extension("target"));
+    if built.exists() && !target.exists() {
+        execute(std::process::Command::new("cp").arg("-a").arg(built).arg(target))?;
+    }
     for (package, file) in PROTOCOLS {
         let path = copy.join("crates").join(package).join(file);
         let original = fs::read_to_string(&path).with_context(|| format!("reading {file}"))?;
@@ -68,7 +73,7 @@ fn models_pass(workspace: &Workspace, copy: &Path, package: &str) -> Result<bool
     let mut command = loom::cargo(workspace, "test --lib models::", &[package])?;
     // Cargo would take the copy's builds for the original's in one target directory.
     command.current_dir(copy).env("CARGO_TARGET_DIR", copy.with_extension("target"));
-    let output = command.env("RUST_BACKTRACE", "0").output()?;
+    let output = command.env("RUST_BACKTRACE", "0").env("CARGO_INCREMENTAL", "1").output()?;
     let has_run = String::from_utf8_lossy(&output.stdout).contains("running ");
     ensure!(has_run, "the copy does not build:\n{}", String::from_utf8_lossy(&output.stderr));
     Ok(output.status.success())

@@ -1,0 +1,140 @@
+//! The semver check: each shipped crate's public API against its listing in `ci/api`.
+//!
+//! A listed line that is gone is a break. An addition can be one too, so the listing has a line for
+//! each set that may not grow: a trait's required items, and an exhaustive type's parts.
+
+use std::collections::BTreeSet;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::aarch64::{TARGET, Toolchain};
+use crate::runner::{Runner, execute};
+use crate::workspace::Workspace;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Records breaks too, for a release that is allowed to make them.
+    #[arg(long)]
+    allow_breaks: bool,
+}
+
+struct Listing {
+    file: PathBuf,
+    recorded: BTreeSet<String>,
+    current: BTreeSet<String>,
+}
+
+pub fn check(runner: &mut Runner) -> Result<()> {
+    for listing in listings(runner.workspace)? {
+        runner.record(listing.is_kept().and_then(|()| listing.is_complete()));
+    }
+    Ok(())
+}
+
+/// `cargo xtask api`.
+pub fn record(workspace: &Workspace, options: &Options) -> Result<()> {
+    let listings = listings(workspace)?;
+    if !options.allow_breaks {
+        listings.iter().try_for_each(Listing::is_kept)?;
+    }
+    for Listing { file, current, .. } in listings {
+        fs::write(file, current.into_iter().map(|line| line + "\n").collect::<String>())?;
+    }
+    Ok(())
+}
+
+impl Listing {
+    fn is_kept(&self) -> Result<()> {
+        let gone: String = self.recorded.difference(&self.current).map(indented).collect();
+        ensure!(gone.is_empty(), "this breaks the API in {}:{gone}", self.file.display());
+        Ok(())
+    }
+
+    /// What is not recorded now could go unnoticed later.
+    fn is_complete(&self) -> Result<()> {
+        let new: String = self.current.difference(&self.recorded).map(indented).collect();
+        ensure!(new.is_empty(), "if these are to stay public, run `cargo xtask api`:{new}");
+        Ok(())
+    }
+}
+
+fn indented(line: &String) -> String {
+    format!("\n  {line}")
+}
+
+/// By the oldest supported Rust, since rustdoc's JSON and the auto traits change with each release.
+/// The step `aarch64` has checked the same dependencies.
+fn listings(workspace: &Workspace) -> Result<Vec<Listing>> {
+    let toolchain = Toolchain::install()?;
+    // On cargo itself, the variable would have build scripts run again.
+    let rustdoc = workspace.scratch()?.join("rustdoc-json");
+    let script = "RUSTC_BOOTSTRAP=1 exec \"$REAL_RUSTDOC\" -Zunstable-options --output-format=json";
+    fs::write(&rustdoc, format!("#!/bin/sh\n{script} \"$@\"\n"))?;
+    fs::set_permissions(&rustdoc, Permissions::from_mode(0o755))?;
+    let mut doc = toolchain.apply(workspace, workspace.cargo("doc --no-deps --lib"))?;
+    doc.args(workspace.shipped().map(|package| format!("--package={}", package.name)));
+    execute(doc.env("RUSTDOC", rustdoc).env("REAL_RUSTDOC", toolchain.program("rustdoc")))?;
+
+    let folder = Toolchain::target_directory(workspace)?.join(TARGET).join("doc");
+    let listing = |package: &cargo_metadata::Package| {
+        let file = workspace.root().join(format!("ci/api/{}.txt", package.name));
+        let recorded = fs::read_to_string(&file).unwrap_or_default();
+        let json = folder.join(package.name.replace('-', "_")).with_extension("json");
+        let mut current = items(&json).with_context(|| format!("reading {}", json.display()))?;
+        let features = package.features.iter().flat_map(|(name, turns_on)| {
+            let others = turns_on.iter().filter(|it| package.features.contains_key(*it));
+            others
+                .map(move |other| format!("feature {name} has {other}"))
+                .chain([format!("feature {name}")])
+        });
+        current.extend(features.filter(|line| !line.contains(TEST_FEATURE)));
+        Ok(Listing { file, recorded: recorded.lines().map(Into::into).collect(), current })
+    };
+    workspace.shipped().map(listing).collect()
+}
+
+/// Outside the promise.
+const TEST_FEATURE: &str = "fault-injection";
+
+fn items(json: &Path) -> Result<BTreeSet<String>> {
+    let api = public_api::Builder::from_rustdoc_json(json).omit_blanket_impls(true).build()?;
+    let json: Value = serde_json::from_slice(&fs::read(json)?)?;
+    let mut lines = BTreeSet::new();
+    for item in api.items() {
+        let line = item.to_string();
+        if let Some(parts) = closed_set(&json["index"], item.id().0) {
+            lines.insert(format!("{line} has exactly: {}", parts.join(", ")));
+        }
+        // Losing a marker is a break, and gaining one is not.
+        let is_promise = !line.starts_with("impl") || !line.contains(" !core::");
+        lines.extend((is_promise && !line.contains("marker::Freeze")).then_some(line));
+    }
+    Ok(lines)
+}
+
+/// What an implementation, a match or a literal of the item has to name.
+fn closed_set(index: &Value, id: u32) -> Option<Vec<&str>> {
+    let item = &index[id.to_string()];
+    if item["attrs"].as_array()?.iter().any(|attribute| attribute == "non_exhaustive") {
+        return None;
+    }
+    let (kind, inner) = item["inner"].as_object()?.iter().next()?;
+    let parts = match kind.as_str() {
+        "trait" => &inner["items"],
+        "enum" => &inner["variants"],
+        "variant" => &inner["kind"]["struct"]["fields"],
+        "struct" if inner["kind"]["plain"]["has_stripped_fields"] == false => {
+            &inner["kind"]["plain"]["fields"]
+        }
+        _ => return None,
+    };
+    let parts = parts.as_array()?.iter().map(|id| &index[id.to_string()]);
+    let required = parts.filter(|part| part["inner"]["function"]["has_body"] != true);
+    let mut names: Vec<_> = required.filter_map(|part| part["name"].as_str()).collect();
+    names.sort_unstable();
+    Some(names)
+}
