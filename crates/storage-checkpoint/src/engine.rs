@@ -92,8 +92,6 @@ pub struct Transfer {
     pub path: IoPath,
     /// How many.
     pub nbytes: usize,
-    #[doc(hidden)]
-    pub bytes: usize,
     /// Why they did not go a better way.
     pub reason: Option<String>,
 }
@@ -101,7 +99,7 @@ pub struct Transfer {
 impl Transfer {
     /// A transfer that needs no excuse.
     pub fn new(path: IoPath, nbytes: usize) -> Self {
-        Self { path, nbytes, bytes: nbytes, reason: None }
+        Self { path, nbytes, reason: None }
     }
 
     /// Says why a better way was not taken.

@@ -62,10 +62,6 @@ pub enum Error {
     #[non_exhaustive]
     FallbackRefused { path: PathBuf, device: Device, reason: String },
 
-    #[doc(hidden)]
-    #[error("unused")]
-    Fallback {},
-
     /// The progress callback asked to stop.
     #[error("the transfer of {} was cancelled", path.display())]
     #[non_exhaustive]

@@ -143,11 +143,8 @@ impl<'a> Job<'a> {
         self.admit(device, how)?;
         let mut transfers = lock(&self.transfers);
         match transfers.iter_mut().find(|earlier| earlier.path == how.path) {
-            Some(earlier) => {
-                earlier.nbytes += bytes;
-                earlier.bytes += bytes
-            }
-            None => transfers.push(Transfer { nbytes: bytes, bytes, ..how.clone() }),
+            Some(earlier) => earlier.nbytes += bytes,
+            None => transfers.push(Transfer { nbytes: bytes, ..how.clone() }),
         }
         self.announce(transfers.iter().map(|transfer| transfer.nbytes).sum())
     }

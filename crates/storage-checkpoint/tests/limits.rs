@@ -17,6 +17,7 @@ test_support::tests![
     a_save_that_is_killed_leaves_the_old_file_and_nothing_else,
     kills_at_any_moment_leave_one_whole_file,
     a_full_disk_leaves_the_old_file_and_nothing_else,
+    a_model_in_a_containers_image_loads_and_is_replaced_on_overlayfs,
     a_model_that_nearly_fills_its_device_takes_little_more_memory,
     more_shards_than_descriptors_load,
 ];
@@ -93,6 +94,33 @@ fn a_full_disk_leaves_the_old_file_and_nothing_else() {
         save(model(3, MIB / 2), "disk/model").unwrap();
     });
     saver.join();
+}
+
+fn a_model_in_a_containers_image_loads_and_is_replaced_on_overlayfs() {
+    let mut container = spawn_in_namespaces(|_| {
+        let mount = |words: &str| {
+            assert!(Command::new("mount").args(words.split(' ')).status().unwrap().success());
+        };
+        let make = |folder| fs::create_dir_all(folder).unwrap();
+        make("layers");
+        // An upper layer cannot lie on overlayfs, as the working directory may.
+        mount("-t tmpfs tmpfs layers");
+        ["layers/image/models", "layers/upper", "layers/work", "root"].into_iter().for_each(make);
+        save(model(1, 5 * MIB), "layers/image/models/model").unwrap();
+        mount(
+            "-t overlay -o lowerdir=layers/image,upperdir=layers/upper,workdir=layers/work overlay root",
+        );
+
+        let old = load("root/models/model").unwrap();
+        save(model(2, 3 * MIB), "root/models/model").unwrap();
+        save(&old.tensors, "root/models/copy").unwrap();
+        assert!(weights("root/models/model") == vec![2; 3 * MIB]);
+        for untouched in ["root/models/copy", "layers/image/models/model"] {
+            assert!(weights(untouched) == vec![1; 5 * MIB]);
+        }
+        assert_eq!(listing("root/models"), ["copy", "model"]);
+    });
+    container.join();
 }
 
 fn peak_memory() -> usize {

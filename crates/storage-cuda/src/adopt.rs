@@ -29,7 +29,7 @@ pub unsafe fn adopt(
     let gpu = Gpu::of(device)?;
     // An empty tensor has no address.
     if len == 0 {
-        return Pool::shared(device)?.allocate(0);
+        return Pool::default_for(device)?.allocate(0);
     }
     let context = gpu.context()?;
     for end in [address, address.saturating_add(len as u64 - 1)] {

@@ -68,9 +68,8 @@ impl Gpu {
             return Err(Error::invalid("device", format!("{device} is not a CUDA device")));
         }
         let gpus = Self::all()?;
-        gpus.get(device.index() as usize).ok_or_else(|| Error::NoDevice {
-            name: device.to_string(),
-            reason: format!("this process sees {} GPU(s)", gpus.len()),
+        gpus.get(device.index() as usize).ok_or_else(|| {
+            Error::no_device(device, format!("this process sees {} GPU(s)", gpus.len()))
         })
     }
 

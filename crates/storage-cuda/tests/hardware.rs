@@ -23,7 +23,7 @@ fn survey() -> Outcome<String> {
         Ok(route) if route == STAGED_ROUTE => route,
         Ok(route) => device.route(&route)?.viable(device).map(|_| route)?,
         Err(_) => {
-            let storage = Pool::shared(device)?.allocate(1)?.freeze();
+            let storage = Pool::default_for(device)?.allocate(1)?.freeze();
             let mut routes = device.routes()?.into_iter().filter(|route| {
                 let export = |_| storage_core::Handle::export_by([&storage], &**route, None);
                 route.viable(device).and_then(export).is_ok()

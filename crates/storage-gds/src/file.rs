@@ -228,13 +228,12 @@ impl GdsFile {
             self.plain.transfer(edge, 1)?;
         }
         transfer.nbytes = span.range.len();
-        transfer.bytes = span.range.len();
         Ok(transfer)
     }
 
     fn through_cufile(&self, handle: &Handle, span: &Span<'_>, base: u64) -> Result<Transfer> {
         if handle.library().is_inherited() {
-            return Err(storage_core::Error::Inherited { what: "GDS file" }.into());
+            return Err(storage_core::Error::inherited("GDS file").into());
         }
         let counts = || handle.library().statistics.as_ref()?.counts(span.direction);
         let (gpu, before) = (Gpu::of(span.device)?, counts());

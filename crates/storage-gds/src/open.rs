@@ -20,11 +20,6 @@ impl Options {
     pub fn open_file(self, file: File, name: impl AsRef<Path>) -> Result<GdsFile> {
         GdsFile::new(file, name.as_ref(), self)
     }
-
-    #[doc(hidden)]
-    pub fn adopt(self, file: File, name: impl AsRef<Path>) -> Result<GdsFile> {
-        self.open_file(file, name)
-    }
 }
 
 impl GdsFile {

@@ -30,7 +30,7 @@ pub unsafe fn adopt(
     };
     // An empty tensor has no address.
     if len == 0 {
-        return Pool::shared(device)?.allocate(0);
+        return Pool::default_for(device)?.allocate(0);
     }
     let is_exportable = sharing.is_some();
     let request = Request { device: device.index(), address, len, is_exportable };

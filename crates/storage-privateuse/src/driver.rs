@@ -57,7 +57,7 @@ impl<H: Hooks> Driver<H> {
         let count = self.devices()?.len();
         if device as usize >= count {
             let reason = format!("the back end has {count} device(s)");
-            return Err(Error::NoDevice { name: format!("{}:{device}", self.name), reason });
+            return Err(Error::no_device(format!("{}:{device}", self.name), reason));
         }
         self.guard(call, hook)
     }

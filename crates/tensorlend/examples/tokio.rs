@@ -58,7 +58,7 @@ async fn main() -> Result<()> {
 }
 
 fn camera() -> Result<()> {
-    let connection = Options::new().open_fd(io::stdin().as_fd().try_clone_to_owned()?)?;
+    let connection = Options::new().open_connection(io::stdin().as_fd().try_clone_to_owned()?)?;
     let pool = Pool::host();
     for frame in 0..FRAMES {
         connection.send(&Tensor::from_slice(&pool, &[frame; 64 * 64], &[64, 64])?.into())?;

@@ -10,7 +10,8 @@ use std::{fs, thread};
 use common::{assert_has, fails, limited, succeeds, tensorlend};
 use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 use serde_json::Value;
-use storage_core::transport::{WIRE_VERSION, Writer};
+use storage_core::WIRE_VERSION;
+use storage_core::transport::Writer;
 use tempfile::TempDir;
 
 fn socket_path() -> (TempDir, PathBuf) {

@@ -31,7 +31,14 @@ fn this_thread() -> usize {
 }
 
 fn with_stack<T>(action: impl FnOnce(&mut Vec<usize>) -> T) -> T {
-    action(lock(&STACKS).entry(this_thread()).or_default())
+    let mut stacks = lock(&STACKS);
+    let mut stack = stacks.remove(&this_thread()).unwrap_or_default();
+    let outcome = action(&mut stack);
+    // An empty one is not kept, or every thread that ever called would look like a leak.
+    if !stack.is_empty() {
+        stacks.insert(this_thread(), stack);
+    }
+    outcome
 }
 
 pub fn find(handle: usize) -> Result<Arc<Context>> {

@@ -20,7 +20,7 @@ impl Agent<'_> {
         let mut descriptor = || fds.pop().ok_or("the request lacks its descriptor");
         match request {
             Request::Connect(link, options) => {
-                let connection = self.options(options)?.open_fd(descriptor()?)?;
+                let connection = self.options(options)?.open_connection(descriptor()?)?;
                 connection.wait_for_peer(PATIENCE)?;
                 self.ends.insert(link, End::Connection(Box::new(connection)));
             }

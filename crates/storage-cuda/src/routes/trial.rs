@@ -42,7 +42,7 @@ pub(super) fn is_shortage(error: &Error) -> bool {
 
 pub(super) fn reason_of(error: Error) -> String {
     match error {
-        Error::Unavailable { reason, .. } | Error::NotLendable { reason } => reason,
+        Error::Unavailable { reason, .. } | Error::NotLendable { reason, .. } => reason,
         Error::Backend { call, reason, .. } => format!("{call} failed: {reason}"),
         other => other.to_string(),
     }

@@ -58,7 +58,7 @@ fn an_unknown_error_code_is_a_reason() {
 fn a_wrong_index_or_route_is_named() {
     set_env(ROUTE_VARIABLE, "cuda-fast");
     assert_fails!(storage_cuda::device(2), Error::NoDevice { .. }, "cuda:2", "2 GPU");
-    assert_fails!(Pool::shared(cuda()), Error::Invalid { .. }, "cuda-fast", "cuda-vmm");
+    assert_fails!(Pool::default_for(cuda()), Error::Invalid { .. }, "cuda-fast", "cuda-vmm");
 }
 
 fn registering_starts_nothing_and_spoils_no_fork() {

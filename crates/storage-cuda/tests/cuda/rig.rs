@@ -74,7 +74,7 @@ pub fn connect(options: Options, role: fn(Link)) -> (Connection, Child) {
 
 pub fn join(parent: &Link) -> Connection {
     storage_cuda::register().unwrap();
-    Options::new().open_fd(parent.recv().1.remove(0)).unwrap()
+    Options::new().open_connection(parent.recv().1.remove(0)).unwrap()
 }
 
 /// Answers each message with its first tensor's value and route.

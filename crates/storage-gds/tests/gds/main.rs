@@ -31,7 +31,7 @@ fn pattern(len: usize, seed: usize) -> Vec<u8> {
 }
 
 fn on_gpu(len: usize) -> StorageMut {
-    Pool::shared(storage_cuda::device(0).unwrap()).unwrap().allocate(len).unwrap()
+    Pool::default_for(storage_cuda::device(0).unwrap()).unwrap().allocate(len).unwrap()
 }
 
 fn holding(bytes: &[u8]) -> Storage {

@@ -226,7 +226,7 @@ fn a_second_gpu_is_reached() {
     on_both_paths(|| {
         let file = GdsFile::open("data").unwrap();
         for ordinal in [0, 1] {
-            let pool = Pool::shared(storage_cuda::device(ordinal).unwrap()).unwrap();
+            let pool = Pool::default_for(storage_cuda::device(ordinal).unwrap()).unwrap();
             let mut target = pool.allocate(MIB).unwrap();
             file.load(&mut target, 0).unwrap();
             assert!(contents(&target.freeze()) == pattern(MIB, 2));

@@ -7,7 +7,8 @@ mod clients;
 mod command;
 mod fixture;
 mod protection;
+mod users;
 
 fn main() {
-    test_support::run(&[clients::TESTS, command::TESTS, protection::TESTS]);
+    test_support::run(&[clients::TESTS, command::TESTS, protection::TESTS, users::TESTS]);
 }

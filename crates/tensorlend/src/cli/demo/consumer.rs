@@ -20,7 +20,7 @@ pub(super) struct Consumer {
 
 impl Consumer {
     pub fn borrow(end: OwnedFd) -> Result<Self> {
-        let connection = Options::new().open_fd(end)?;
+        let connection = Options::new().open_connection(end)?;
         let model = connection.recv()?;
         let route = model.tensors.first().and_then(|tensor| tensor.storage().route());
         connection.send(&Message::new(serde_json::to_vec(&route)?, []))?;

@@ -55,7 +55,7 @@ impl Lender {
 
     pub fn lend(&mut self, end: OwnedFd) -> Result<HandOff> {
         let device = self.pool.device();
-        let connection = Options::new().strict(device.is_host()).open_fd(end)?;
+        let connection = Options::new().strict(device.is_host()).open_connection(end)?;
         connection.wait_for_peer(Duration::MAX)?;
         let start = Instant::now();
         let copies = connection.send(&self.model)?.copies;
@@ -112,11 +112,11 @@ impl Lender {
     pub fn reclaim(&mut self, consumer: usize) -> Result<()> {
         let dead = self.borrowers.get(consumer).context("there is no such consumer")?;
         for input in &dead.inputs {
-            ensure!(input.wait_until_returned(RETURN_TIMEOUT)?, "a loan did not come back");
+            ensure!(input.wait_until_released(RETURN_TIMEOUT)?, "a loan did not come back");
         }
         let living = self.borrowers.iter().enumerate().filter(|&(index, _)| index != consumer);
         for input in living.flat_map(|(_, borrower)| &borrower.inputs) {
-            let is_back = input.wait_until_returned(Duration::ZERO)?;
+            let is_back = input.wait_until_released(Duration::ZERO)?;
             ensure!(!is_back, "a loan came back from a consumer that was not killed");
         }
         self.borrowers.clear();

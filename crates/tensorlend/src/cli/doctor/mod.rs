@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail};
 use serde::Serialize;
 use storage_channel::{Error, Options};
-use storage_core::transport::WIRE_VERSION;
+use storage_core::WIRE_VERSION;
 
 use backends::Backend;
 use engines::Engine;
