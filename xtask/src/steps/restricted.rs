@@ -4,7 +4,6 @@
 use anyhow::Result;
 
 use crate::runner::Runner;
-use crate::workspace::BENCH;
 
 const RESTRICTIONS: &str = "unprivileged,no-huge-pages,namespaces";
 
@@ -16,10 +15,9 @@ const LARGE_TESTS: [&str; 2] = [
 
 pub fn suites(runner: &mut Runner) -> Result<()> {
     let suites = |targets: &str, restrictions: &str| {
-        // The packages and features of the step `rust`, so that nothing is built again.
         let mut command =
-            runner.workspace.cargo_everywhere(&format!("test --no-fail-fast {targets}"));
-        command.args(["--exclude", BENCH, "--", "--exact"]);
+            runner.workspace.cargo_as_tested(&format!("test --no-fail-fast {targets}"));
+        command.args(["--", "--exact"]);
         command.env("TENSORLEND_TEST_RESTRICTIONS", restrictions);
         command
     };
