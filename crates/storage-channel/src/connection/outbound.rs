@@ -65,10 +65,8 @@ impl Outbound {
             return false;
         }
         self.record.clear();
-        Window::append(&mut self.record, |window| {
-            window.put(link.packets_sent() << FLAG_BITS);
-            codec::write_start(message, window);
-        });
+        self.record.put(link.packets_sent() << FLAG_BITS);
+        codec::write_start(message, &mut self.record);
         let lent = if tensors.is_empty() { 0 } else { self.lend_known(&link.last_lent, tensors) };
         let cells = cells_for(self.record.len() + payload.len());
         if lent < tensors.len() || self.room(link, cells) != Some(true) {

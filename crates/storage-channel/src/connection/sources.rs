@@ -104,7 +104,7 @@ impl Sources {
         tensors: &mut Vec<Tensor>,
     ) -> &'a [u8] {
         let mut last: Option<(u64, &Intake)> = None;
-        let mut read_one = |reader: &mut Reader<'_>| {
+        let mut read_one = |reader: &mut Reader<'_>, tensors: &mut Vec<Tensor>| {
             let name = reader.try_get::<u64>().filter(|name| name & 1 == 0)?;
             let loan = Loan::try_read(reader)?;
             let intake = match last {
@@ -115,12 +115,11 @@ impl Sources {
                     last.insert((name, intake)).1
                 }
             };
-            intake.try_accept(loan, codec::read_compact(reader)?)
+            intake.try_accept(loan, codec::read_compact(reader)?, tensors)
         };
-        while tensors.len() < count.min(tensors.capacity()) {
+        while tensors.len() < count {
             let mut reader = Reader::new(rest, "message");
-            let Some(tensor) = read_one(&mut reader) else { break };
-            tensors.push(tensor);
+            let Some(()) = read_one(&mut reader, tensors) else { break };
             rest = reader.rest();
         }
         rest

@@ -10,6 +10,8 @@ use crate::DType;
 pub(super) const MAX_RANK: usize = 64;
 const INLINE_RANK: usize = Compact::MAX_RANK;
 
+pub(crate) type Strides = [usize; INLINE_RANK];
+
 /// The usual view: row-major from the storage's start, and of a low rank. It is made, checked and
 /// sent with no loop and no allocation.
 #[derive(Clone, Copy, Debug)]
@@ -32,9 +34,9 @@ impl Compact {
         Self { dtype, rank: shape.len(), shape: padded }
     }
 
-    /// `None` unless the view is compact and lies within `size` bytes, as [`span`] judges it.
+    /// The strides. `None` unless the view is compact and lies within `size` bytes, as [`span`] judges it.
     #[inline(always)]
-    pub(crate) fn fit(self, size: usize) -> Option<Dims> {
+    pub(crate) fn fit(self, size: usize) -> Option<Strides> {
         let Self { dtype, rank, shape } = self;
         let (mut strides, mut step) = ([1; INLINE_RANK], 1usize);
         for at in (0..INLINE_RANK).rev() {
@@ -43,14 +45,14 @@ impl Compact {
         }
         let bits = isize::try_from(step.checked_mul(dtype.bits())?).ok()?.unsigned_abs();
         let fits = rank <= INLINE_RANK && (bits.div_ceil(8) <= size || shape.contains(&0));
-        fits.then_some(Dims { rank, shape, strides, boxed: None })
+        fits.then_some(strides)
     }
 }
 
 /// A shape and its strides. Tensors are made on the hot path, so the common ranks are kept in
 /// place, and built so that the compiler can write them straight to their destination.
 #[derive(Clone)]
-pub(crate) struct Dims {
+pub(super) struct Dims {
     rank: usize,
     shape: [usize; INLINE_RANK],
     strides: [usize; INLINE_RANK],
@@ -59,6 +61,11 @@ pub(crate) struct Dims {
 }
 
 impl Dims {
+    #[inline(always)]
+    pub fn compact(Compact { rank, shape, .. }: Compact, strides: Strides) -> Self {
+        Self { rank, shape, strides, boxed: None }
+    }
+
     /// The slices have the same length.
     #[inline(always)]
     pub fn new(shape: &[usize], strides: &[usize]) -> Self {

@@ -8,7 +8,7 @@ use std::ops::Range;
 use crate::util::zeroed;
 use crate::{DType, Device, Element, Error, Pool, Result, Storage, StorageMut};
 pub use layout::Compact;
-use layout::Dims;
+use layout::{Dims, Strides};
 
 /// A [`Storage`] with a dtype, shape, strides and offset. Every element lies inside the storage.
 ///
@@ -39,16 +39,17 @@ impl Tensor {
     /// A contiguous view that starts at the storage's first byte.
     #[inline(always)]
     pub fn new(storage: Storage, dtype: DType, shape: &[usize]) -> Result<Self> {
-        match Compact::new(dtype, shape).fit(storage.len()) {
-            Some(dims) => Ok(Self::fitted(storage, dtype, dims)),
+        let view = Compact::new(dtype, shape);
+        match view.fit(storage.len()) {
+            Some(strides) => Ok(Self::fitted(storage, view, strides)),
             None => Self::strided(storage, dtype, shape, &layout::row_major(shape), 0),
         }
     }
 
-    /// `dims` come from [`Compact::fit`], for this storage and dtype.
+    /// `strides` come from [`Compact::fit`], for this storage and view.
     #[inline(always)]
-    pub(crate) fn fitted(storage: Storage, dtype: DType, dims: Dims) -> Self {
-        Self { storage, dims, offset: 0, dtype, is_row_major: true }
+    pub(crate) fn fitted(storage: Storage, view: Compact, strides: Strides) -> Self {
+        Self { storage, dims: Dims::compact(view, strides), offset: 0, dtype: view.dtype, is_row_major: true }
     }
 
     /// A view with any strides and offset.
@@ -291,8 +292,8 @@ impl From<Storage> for Tensor {
     /// Views the whole storage as bytes.
     #[inline]
     fn from(storage: Storage) -> Self {
-        let dims = Dims::new(&[storage.len()], &[1]);
-        Self::fitted(storage, DType::U8, dims)
+        let view = Compact::new(DType::U8, &[storage.len()]);
+        Self::fitted(storage, view, [1; Compact::MAX_RANK])
     }
 }
 

@@ -1,6 +1,6 @@
 //! The two ends of a lease, and the loans that pass between them.
 
-use std::fmt;
+use std::{fmt, iter};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
@@ -310,12 +310,14 @@ impl Intake {
         Ok(self.accept_checked(loan))
     }
 
-    /// Turns a loan into a tensor, unless anything is wrong with it or with `view`.
+    /// Adds a loan to `tensors`, unless anything is wrong with it or with `view`.
     #[inline(always)]
-    pub fn try_accept(&self, loan: Loan, view: Compact) -> Option<Tensor> {
+    pub fn try_accept(&self, loan: Loan, view: Compact, tensors: &mut Vec<Tensor>) -> Option<()> {
         let is_sound = self.generation.is_current() && loan.lies_in(&self.lease.segment);
-        let dims = view.fit(loan.len).filter(|_| is_sound)?;
-        Some(Tensor::fitted(self.accept_checked(loan), view.dtype, dims))
+        let strides = view.fit(loan.len).filter(|_| is_sound)?;
+        // Unlike `push`, this makes room first, and so writes the tensor in place.
+        tensors.extend(iter::once_with(|| Tensor::fitted(self.accept_checked(loan), view, strides)));
+        Some(())
     }
 
     #[inline(always)]

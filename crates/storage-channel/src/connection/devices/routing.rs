@@ -62,13 +62,14 @@ impl Routing {
     }
 
     /// Whether host storage is mapped to another device.
-    #[inline]
+    #[inline(always)]
     pub fn moves_host(&self, options: &Options) -> bool {
         (!options.device_map.is_empty() || self.has_peer_map.load(Relaxed))
             && self.mapped_target(Device::CPU, options).is_some()
     }
 
     /// Our own map comes first, then the inverse of the peer's.
+    #[cold]
     fn mapped_target(&self, device: Device, options: &Options) -> Option<String> {
         let inverse = || {
             let is_ours = |(_, ours): &&(String, String)| ours.parse().ok() == Some(device);
