@@ -10,6 +10,7 @@ pub(super) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 #[cfg(all(test, loom))]
 pub(super) use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
 use storage_core::faults::Step;
+use storage_core::transport::{prefetch_to_read, prefetch_to_write};
 
 const CELL_BYTES: usize = 56;
 
@@ -196,6 +197,7 @@ impl<'a> Ring<'a> {
         // Release: publishes the words, the holds that they name, and the tensors' bytes.
         let stamp = (len as u64) << 32 | u64::from(at.cells);
         self.cell(at.cells, 0).stamp.store(stamp, Release);
+        prefetch_to_write(std::ptr::from_ref(self.cell(at.cells, cells_for(len) + 1)).addr());
         at.after(len)
     }
 
@@ -213,6 +215,8 @@ impl<'a> Ring<'a> {
         if cells_for(len) > self.cells.len() {
             return Err(Overlong(len));
         }
+        // In a stream the next record is there already.
+        prefetch_to_read(std::ptr::from_ref(self.cell(at.cells, cells_for(len))).addr());
         buffer.clear();
         for index in 0..cells_for(len) {
             let words = &self.cell(at.cells, index).words;

@@ -49,7 +49,13 @@ impl Tensor {
     /// `strides` come from [`Compact::fit`], for this storage and view.
     #[inline(always)]
     pub(crate) fn fitted(storage: Storage, view: Compact, strides: Strides) -> Self {
-        Self { storage, dims: Dims::compact(view, strides), offset: 0, dtype: view.dtype, is_row_major: true }
+        Self {
+            storage,
+            dims: Dims::compact(view, strides),
+            offset: 0,
+            dtype: view.dtype,
+            is_row_major: true,
+        }
     }
 
     /// A view with any strides and offset.

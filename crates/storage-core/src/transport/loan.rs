@@ -1,8 +1,8 @@
 //! The two ends of a lease, and the loans that pass between them.
 
-use std::{fmt, iter};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
+use std::{fmt, iter};
 
 use super::{Hint, Reader, Ticket, Writer};
 use crate::backend::Route;
@@ -316,7 +316,8 @@ impl Intake {
         let is_sound = self.generation.is_current() && loan.lies_in(&self.lease.segment);
         let strides = view.fit(loan.len).filter(|_| is_sound)?;
         // Unlike `push`, this makes room first, and so writes the tensor in place.
-        tensors.extend(iter::once_with(|| Tensor::fitted(self.accept_checked(loan), view, strides)));
+        tensors
+            .extend(iter::once_with(|| Tensor::fitted(self.accept_checked(loan), view, strides)));
         Some(())
     }
 
