@@ -78,6 +78,7 @@ pub(crate) fn wake(word: &AtomicU32) {
 pub(crate) struct Spinner {
     longest: Duration,
     looks_per_clock_reading: u32,
+    pauses_per_look: u32,
     failures: AtomicU32,
     skips: AtomicU32,
 }
@@ -87,13 +88,15 @@ impl Spinner {
 
     /// For a condition that is a load from memory.
     pub fn new(longest: Duration) -> Self {
-        Self { looks_per_clock_reading: 128, ..Self::for_system_calls(longest) }
+        Self { looks_per_clock_reading: 128, pauses_per_look: 1, ..Self::for_system_calls(longest) }
     }
 
     pub fn for_system_calls(longest: Duration) -> Self {
         Self {
             longest,
             looks_per_clock_reading: 1,
+            // The peer may be on this core's other hardware thread.
+            pauses_per_look: 64,
             failures: AtomicU32::new(0),
             skips: AtomicU32::new(0),
         }
@@ -115,7 +118,7 @@ impl Spinner {
                     self.failures.store(self.failures.load(Relaxed).saturating_sub(1), Relaxed);
                     return true;
                 }
-                spin_loop();
+                (0..self.pauses_per_look).for_each(|_| spin_loop());
             }
             let spun = since.get_or_insert_with(Instant::now).elapsed();
             if spun >= self.longest {

@@ -222,6 +222,8 @@ impl Inbound {
                 self.packets_seen += 1;
             }
             Some(Packet::Abort { transfer }) => self.submit(link, Job::Abort { transfer })?,
+            // Each names another segment, so any more are idle talk.
+            Some(Packet::Forget { .. }) if self.forgets.len() >= self.sources.intakes.len() => {}
             Some(Packet::Forget { segment, after }) => self.forgets.push((segment, after)),
             Some(Packet::Bell) => drop(link.peer_bell.set(only(descriptors)?)),
             Some(Packet::Propose { id, proposal }) => {
@@ -240,8 +242,7 @@ impl Inbound {
 
     fn submit(&mut self, link: &Arc<Link>, job: Job) -> Result<()> {
         let worker = self.sources.worker.take().map_or_else(|| Worker::start(link), Ok)?;
-        self.sources.worker.insert(worker).submit(job);
-        Ok(())
+        Ok(self.sources.worker.insert(worker).submit(job)?)
     }
 
     /// In a forked child: unmaps the segments, and leaves alone what belongs to threads and drivers.

@@ -173,10 +173,20 @@ impl Link {
 
     /// Sends a control packet, now or as soon as the socket has room.
     pub fn post(&self, packet: &Packet<'_>, descriptors: Vec<OwnedFd>) {
-        lock(&self.outbox).push_back((packet.to_bytes(), descriptors));
+        let mut outbox = lock(&self.outbox);
+        // Any packet makes the peer look at its ring.
+        if outbox.is_empty() || *packet != Packet::Nudge {
+            outbox.push_back((packet.to_bytes(), descriptors));
+        }
+        drop(outbox);
         if self.flush().is_err() {
             (self.request_upkeep)();
         }
+    }
+
+    /// How many control packets are waiting for room in the socket.
+    pub fn backlog(&self) -> usize {
+        lock(&self.outbox).len()
     }
 
     /// Sends the control packets that are waiting.

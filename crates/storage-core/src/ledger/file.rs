@@ -55,7 +55,7 @@ impl Ledger {
         let ledger = Self::over(fd, layout, dead_holder_delay)?;
         Step::LedgerCreated.reached();
         ledger.header.counters().columns.store(OWNER_COLUMN + 1, Relaxed);
-        set_lock(owner.as_fd(), holder_byte(OWNER_COLUMN), libc::F_WRLCK)?;
+        set_lock(owner.as_fd(), holder_byte(OWNER_COLUMN), 1, libc::F_WRLCK)?;
         let claim = ledger.start_tenure(owner, OWNER_COLUMN, Phase::Sealed, |_, _| false)?;
         Ok((ledger, claim))
     }
@@ -118,7 +118,7 @@ impl Ledger {
     /// Whether some process still has the lease of `column`. In doubt, yes.
     pub fn is_leased(&self, column: u32) -> bool {
         let Ok(fd) = self.fd() else { return true };
-        let mut query = byte_lock(holder_byte(column), libc::F_WRLCK);
+        let mut query = byte_lock(holder_byte(column), 1, libc::F_WRLCK);
         // SAFETY: `query` is a valid `flock` for the kernel to fill in.
         let status = unsafe { libc::fcntl(fd.as_raw_fd(), libc::F_OFD_GETLK, &raw mut query) };
         status != 0 || i32::from(query.l_type) != libc::F_UNLCK
@@ -146,16 +146,10 @@ impl Ledger {
         clear: impl FnOnce(u32, Tenure) -> bool,
     ) -> Result<Claim> {
         let lease = memfd::reopen(source)?;
-        let sender = sender.unwrap_or(lease.as_fd());
         for column in self.candidates() {
-            if !set_lock(sender, holder_byte(column) + 1, libc::F_WRLCK)? {
-                continue;
-            }
-            Step::SenderLocked.reached();
-            if set_lock(lease.as_fd(), holder_byte(column), libc::F_WRLCK)? {
+            if lock_column(lease.as_fd(), sender, column)? {
                 return self.start_tenure(lease, column, phase, clear);
             }
-            set_lock(sender, holder_byte(column) + 1, libc::F_UNLCK)?;
         }
         Err(Error::LeaseLimit { limit: MAX_COLUMNS as usize - 1 })
     }
@@ -199,18 +193,41 @@ impl Ledger {
     }
 }
 
+/// Takes both of a column's bytes, or neither. Each call walks the kernel's list of the file's
+/// locks, so one description takes both at once.
+fn lock_column(lease: BorrowedFd<'_>, sender: Option<BorrowedFd<'_>>, column: u32) -> Result<bool> {
+    let byte = holder_byte(column);
+    let Some(sender) = sender else {
+        return set_lock(lease, byte, 2, libc::F_WRLCK);
+    };
+    if !set_lock(sender, byte + 1, 1, libc::F_WRLCK)? {
+        return Ok(false);
+    }
+    Step::SenderLocked.reached();
+    let is_locked = set_lock(lease, byte, 1, libc::F_WRLCK)?;
+    if !is_locked {
+        set_lock(sender, byte + 1, 1, libc::F_UNLCK)?;
+    }
+    Ok(is_locked)
+}
+
 fn holder_byte(column: u32) -> libc::off_t {
     libc::off_t::from(column) * 2
 }
 
-fn byte_lock(byte: libc::off_t, kind: libc::c_int) -> libc::flock {
+fn byte_lock(byte: libc::off_t, len: libc::off_t, kind: libc::c_int) -> libc::flock {
     let (l_type, l_whence) = (kind as libc::c_short, libc::SEEK_SET as libc::c_short);
-    libc::flock { l_type, l_whence, l_start: byte, l_len: 1, l_pid: 0 }
+    libc::flock { l_type, l_whence, l_start: byte, l_len: len, l_pid: 0 }
 }
 
 /// Never waits. False if another description has the lock.
-fn set_lock(fd: BorrowedFd<'_>, byte: libc::off_t, kind: libc::c_int) -> Result<bool> {
-    let request = byte_lock(byte, kind);
+fn set_lock(
+    fd: BorrowedFd<'_>,
+    byte: libc::off_t,
+    len: libc::off_t,
+    kind: libc::c_int,
+) -> Result<bool> {
+    let request = byte_lock(byte, len, kind);
     // SAFETY: `request` is a valid `flock`, which the kernel only reads.
     if unsafe { libc::fcntl(fd.as_raw_fd(), libc::F_OFD_SETLK, &raw const request) } == 0 {
         return Ok(true);

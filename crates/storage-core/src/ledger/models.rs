@@ -74,7 +74,8 @@ fn race(peer: fn(&Table), owner: fn(&Table), after: fn(&Table)) {
     loom::model(move || {
         let table = Arc::new(Table::default());
         table.claim(2, Phase::Open);
-        table.lend_to(2);
+        table.at(2).grant();
+        table.row.mark(2);
         let theirs = table.clone();
         let peer = thread::spawn(move || peer(&theirs));
         owner(&table);

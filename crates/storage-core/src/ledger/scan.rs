@@ -16,6 +16,8 @@ pub(crate) struct Scanner {
     asked: BTreeSet<u32>,
     /// Dead columns that are waiting out their back end's delay.
     dying: BTreeMap<u32, (Tenure, Instant)>,
+    /// By slot, the column last found holding it, where that takes a search.
+    last_holders: Vec<u16>,
 }
 
 impl Scanner {
@@ -46,11 +48,7 @@ impl Scanner {
     pub fn count_holders(&mut self, ledger: &Ledger, slot: u32, but: Option<u32>) -> usize {
         let mut cells = Slot { ledger, maps: &mut self.maps, slot };
         let holds = |&column: &u32| {
-            let phase = cells.state(column).phase();
-            let counts = phase != Phase::Free && Some(column) != but;
-            counts
-                && cells.cell(column).is_none_or(|cell| cell.is_held(phase))
-                && ledger.is_leased(column)
+            Some(column) != but && cells.is_held_by(column) && ledger.is_leased(column)
         };
         (0..ledger.column_count()).filter(holds).count()
     }
@@ -74,7 +72,22 @@ impl Scanner {
 
     #[inline(always)]
     fn scan(&mut self, ledger: &Ledger, slot: u32, ignored: Option<u32>) -> Verdict {
-        counts::scan(ledger.row(slot), &mut Slot { ledger, maps: &mut self.maps, slot }, ignored)
+        let mut cells = Slot { ledger, maps: &mut self.maps, slot };
+        let last = self.last_holders.get(slot as usize).map_or(0, |&column| u32::from(column));
+        if last != 0 && Some(last) != ignored && cells.is_held_by(last) {
+            return Verdict::HeldBy(last);
+        }
+        let verdict = counts::scan(ledger.row(slot), &mut cells, ignored);
+        if let Verdict::HeldBy(column @ 64..) = verdict {
+            self.remember(slot, column);
+        }
+        verdict
+    }
+
+    #[cold]
+    fn remember(&mut self, slot: u32, column: u32) {
+        self.last_holders.resize(self.last_holders.len().max(slot as usize + 1), 0);
+        self.last_holders[slot as usize] = column as u16;
     }
 }
 
@@ -82,6 +95,13 @@ struct Slot<'a> {
     ledger: &'a Ledger,
     maps: &'a mut Vec<Option<ColumnMap>>,
     slot: u32,
+}
+
+impl Slot<'_> {
+    fn is_held_by(&mut self, column: u32) -> bool {
+        let phase = self.state(column).phase();
+        phase != Phase::Free && self.cell(column).is_none_or(|cell| cell.is_held(phase))
+    }
 }
 
 impl Columns for Slot<'_> {
@@ -106,6 +126,10 @@ impl Columns for Slot<'_> {
 
 #[cold]
 fn map_column(ledger: &Ledger, maps: &mut Vec<Option<ColumnMap>>, column: u32) {
+    // Any peer can mark every column as claimed, and mappings are limited per process.
+    if !ledger.is_leased(column) {
+        return;
+    }
     maps.resize_with(maps.len().max(column as usize + 1), || None);
     maps[column as usize] = ledger.fd().and_then(|fd| ledger.map_column(fd, column)).ok();
 }

@@ -213,8 +213,13 @@ impl Stock {
     pub fn find_site(&mut self, size: usize, spans: usize, settings: &Settings) -> Result<Site> {
         self.merge_ready();
         let mut site = self.best_site(size, spans);
-        if site.as_ref().is_none_or(|site| site.cold.is_some()) {
-            self.sweep(site.map_or(usize::MAX, |_| size.max(CHUNK) / BYTES_PER_CHECK));
+        let loans = self.prompt_loans.len() + self.long_loans.len();
+        let mut batch = size.max(CHUNK) / BYTES_PER_CHECK;
+        // Every loan before growing, but in batches: a dead holder may have left millions.
+        let mut unchecked = if site.is_some() { loans.min(batch) } else { loans };
+        while unchecked > 0 && site.as_ref().is_none_or(|site| site.cold.is_some()) {
+            self.sweep(batch.min(unchecked));
+            (unchecked, batch) = (unchecked.saturating_sub(batch), batch.saturating_mul(2));
             site = self.best_site(size, spans);
         }
         if let Some(site) = site {
@@ -228,7 +233,9 @@ impl Stock {
         let Settings { backend, device, granularity, budget, .. } = *settings;
         let needed = size.next_multiple_of(granularity);
         let largest = if device.is_host() { LARGEST_HOST_STEP } else { LARGEST_DEVICE_STEP };
-        let step = self.warm_bytes().clamp(CHUNK, largest);
+        // More room than such requests have slots for would only count against the budget.
+        let usable = (size / spans).saturating_mul(MAX_SLOTS as usize);
+        let step = self.warm_bytes().clamp(CHUNK, largest).min(usable);
         // No empty segment could take the request, so they would only pile up as sizes grow.
         self.retire(Shelf::is_empty);
         self.retired.drain(..).for_each(|mut shelf| shelf.discard_idle(u64::MAX));

@@ -31,7 +31,7 @@ impl SegmentId {
 /// The segment and slot of a storage that is to be lent.
 #[inline]
 pub(crate) fn held_in(storage: &Storage) -> Result<(&Segment, u32)> {
-    Lendable::of(storage).map(|Lendable { segment, loan }| (segment, loan.slot))
+    Lendable::of(storage).map(|Lendable { segment, loan, .. }| (segment, loan.slot))
 }
 
 /// A storage that has been found fit to lend.
@@ -39,6 +39,7 @@ pub(crate) fn held_in(storage: &Storage) -> Result<(&Segment, u32)> {
 pub struct Lendable<'a> {
     segment: &'a Segment,
     loan: Loan,
+    is_owners: bool,
 }
 
 impl<'a> Lendable<'a> {
@@ -53,7 +54,7 @@ impl<'a> Lendable<'a> {
         if loan.sharing == Sharing::Writable && is_write_sealed(segment) {
             return refusal("it is shared-writable, but its memory is write-sealed");
         }
-        Ok(Self { segment, loan })
+        Ok(Self { segment, loan, is_owners: storage.any_block().is_owners() })
     }
 
     /// The segment that it lies in.
@@ -229,14 +230,20 @@ impl Grant {
 
     /// Like [`Grant::lend`], without the reason.
     #[inline(always)]
-    pub fn try_lend(&mut self, Lendable { segment, loan }: Lendable<'_>) -> Option<Loan> {
+    pub fn try_lend(&mut self, storage: Lendable<'_>) -> Option<Loan> {
+        let Lendable { segment, loan, is_owners } = storage;
         let is_ours = segment.ledger.id == self.segment.0 && loan.slot < self.slots;
         if !is_ours || !self.generation.is_current() {
             return None;
         }
         self.map.cell(loan.slot).grant();
         Step::Granted.reached();
-        segment.ledger.row(loan.slot).announce(self.column);
+        let row = segment.ledger.row(loan.slot);
+        if is_owners {
+            row.mark(self.column)
+        } else {
+            row.announce(self.column)
+        }
         Some(loan)
     }
 

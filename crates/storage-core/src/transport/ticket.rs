@@ -13,6 +13,9 @@ use crate::process::{PerProcess, lock};
 use crate::segment::{Backing, Segment};
 use crate::{Device, Error, Result, Uuid};
 
+/// More could never be mapped, and the failure would look like a shortage that may pass.
+const MAX_SIZE: usize = 1 << 44;
+
 /// A decoded ticket. It borrows its descriptors, so that a failed import can be tried again.
 pub(crate) struct Ticket<'a> {
     pub lease: BorrowedFd<'a>,
@@ -79,7 +82,7 @@ impl<'a> Ticket<'a> {
             export_descriptors: descriptors.split_off(..reader.get()?).ok_or_else(missing)?,
         };
         Ledger::check_column(ticket.column)?;
-        if ticket.size == 0 || isize::try_from(ticket.size).is_err() {
+        if ticket.size == 0 || ticket.size > MAX_SIZE {
             return Err(reader.malformed(format!("a segment of {} bytes", ticket.size)));
         }
         Ok(ticket)

@@ -62,7 +62,8 @@ impl Stager {
         target: &str,
         patience: &mut Patience,
     ) -> Result<Transfer> {
-        let is_plain = tensor.is_contiguous() && tensor.span().len() == tensor.nbytes();
+        let starts_on_a_byte = (tensor.offset() * tensor.dtype().bits()).is_multiple_of(8);
+        let is_plain = tensor.is_contiguous() && starts_on_a_byte;
         let gathered = if is_plain { None } else { Some(tensor.copy_to(&Pool::host())?) };
         let source = gathered.as_ref().unwrap_or(tensor);
         let (start, total) = (source.span().start, source.nbytes());

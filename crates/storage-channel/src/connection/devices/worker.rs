@@ -4,7 +4,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::thread;
@@ -15,8 +16,11 @@ use storage_core::{Error as CoreError, Handle, ImportCache, StorageMut};
 use super::staging::Chunk;
 use super::talks;
 use crate::connection::link::Link;
-use crate::connection::packet::Packet;
+use crate::connection::packet::{self, Packet};
 use crate::{Error, Result};
+
+/// A sound peer asks one at a time for each device, and reads the answer first.
+const MAX_QUESTIONS: usize = 1024;
 
 pub(crate) enum Job {
     Answer { id: u32, proposal: Vec<u8> },
@@ -40,6 +44,8 @@ struct Uploads {
 struct Shared {
     uploads: Mutex<Uploads>,
     progressed: Condvar,
+    /// Those whose answers are not known to have left this process.
+    questions: AtomicUsize,
 }
 
 /// The thread ends when this is dropped.
@@ -57,19 +63,22 @@ impl Worker {
             shared: shared.clone(),
             imports: ImportCache::default(),
             partial: BTreeMap::new(),
+            unsent: 0,
         };
         let thread = thread::Builder::new().name("tensorlend-device".into());
         thread.spawn(|| run.serve(inbox)).map_err(|cause| Error::os("starting a thread", cause))?;
         Ok(Self { jobs, shared })
     }
 
-    pub fn submit(&self, job: Job) {
+    pub fn submit(&self, job: Job) -> Result<(), CoreError> {
         match &job {
             Job::Upload(chunk) => lock(&self.shared.uploads).waiting.push_back(chunk.packet),
             Job::Abort { transfer } => drop(lock(&self.shared.uploads).aborted.insert(*transfer)),
-            _ => {}
+            _ if self.shared.questions.fetch_add(1, Relaxed) < MAX_QUESTIONS => {}
+            _ => return Err(CoreError::malformed("packet", "the peer asks and reads no answers")),
         }
         let _ = self.jobs.send(job);
+        Ok(())
     }
 
     /// Waits for the chunks among the first `packets` packets. They are all here already, so this
@@ -97,6 +106,8 @@ struct Run {
     shared: Arc<Shared>,
     imports: ImportCache,
     partial: BTreeMap<u64, StorageMut>,
+    /// Answers since the outbox was last seen empty.
+    unsent: usize,
 }
 
 impl Run {
@@ -132,8 +143,15 @@ impl Run {
                 return Ok(());
             }
         };
+        if answer.len() + 16 > packet::MAX_LEN {
+            return Err(CoreError::malformed("proposal", "its answer fits in no packet").into());
+        }
         if let Some(link) = self.link.upgrade() {
             link.post(&Packet::Answer { id, answer: &answer }, Vec::new());
+            self.unsent += 1;
+            if link.backlog() == 0 {
+                self.shared.questions.fetch_sub(std::mem::take(&mut self.unsent), Relaxed);
+            }
         }
         Ok(())
     }
