@@ -1,5 +1,8 @@
 //! A route counts only once it has carried known bytes, because drivers claim routes that fail at
 //! the open, or that silently give zeros.
+//!
+//! A route with a caveat is tried only when a storage needs it. Reading its probe is undefined if
+//! the sender dies meanwhile, and a peer that is only lent sound memory must not run that risk.
 
 use std::hash::{BuildHasher, RandomState};
 

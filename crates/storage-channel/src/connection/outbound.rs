@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use storage_core::faults::Step;
 use storage_core::process::delay_fork;
-use storage_core::transport::{Compact, Grant, Hint, Lendable, Loan, SegmentId, Window, Writer};
+use storage_core::transport::{
+    Compact, Grant, Hint, Lendable, Loan, SegmentId, Window, Writer, dies_with_exporter,
+};
 use storage_core::{Device, Error as CoreError, Sharing, Storage, Tensor};
 
 use super::devices::routing::Routing;
@@ -293,7 +295,12 @@ impl Outbound {
     ) -> Result<&mut (u64, Grant)> {
         let agreement = match storage.device() {
             Device::CPU => Routing::host()?,
-            device => self.routing.agreement(device, link)?,
+            device => {
+                if dies_with_exporter(storage) {
+                    self.routing.try_every_route();
+                }
+                self.routing.agreement(device, link)?
+            }
         };
         let _delay = delay_fork();
         let (mut ticket, mut descriptors) = (Vec::new(), Vec::new());

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use storage_core::backend::Route;
 use storage_core::process::lock;
-use storage_core::transport::{Reader, SegmentId, Writer};
+use storage_core::transport::{Reader, SegmentId, Writer, dies_with_exporter};
 use storage_core::{Device, Error as CoreError, Handle, ImportCache, Pool, Storage, Tensor, Uuid};
 
 use super::bundle::{Bundle, Unbundler};
@@ -40,7 +40,9 @@ impl Packer {
             (Bundle::default(), 0, Verdicts::default());
         if !devices.is_empty() {
             let mut trials = lock(&self.trials);
-            probe_count = trials.write(&devices, &self.options, &mut probes)?;
+            let is_frail = |it: &Tensor| !it.device().is_host() && dies_with_exporter(it.storage());
+            let tries_every_route = message.tensors.iter().any(is_frail);
+            probe_count = trials.write(&devices, tries_every_route, &self.options, &mut probes)?;
             verdicts = trials.verdicts();
         }
         let attached =

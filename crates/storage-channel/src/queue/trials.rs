@@ -31,18 +31,24 @@ impl Trials {
     pub fn write(
         &mut self,
         devices: &[Device],
+        tries_every_route: bool,
         options: &Options,
         into: &mut Bundle,
     ) -> Result<usize> {
         let mut count = 0;
         for &device in devices {
             let trials = self.0.entry(device).or_default();
+            let mut has_hope = false;
             for route in device.routes()? {
+                if has_hope && route.caveat().is_some() && !tries_every_route {
+                    continue;
+                }
                 if !trials.contains_key(route.name()) {
                     trials.insert(route.name().into(), Trial::begin(device, &*route, options)?);
                 }
                 if let Some(trial) = trials.get_mut(route.name()) {
                     count += usize::from(trial.write_if_open(&*route, into)?);
+                    has_hope |= !matches!(trial, Trial::Judged(Err(_)));
                 }
             }
         }

@@ -28,6 +28,11 @@ impl SegmentId {
     }
 }
 
+/// Whether the memory of `storage` ends with the process that allocated it.
+pub fn dies_with_exporter(storage: &Storage) -> bool {
+    storage.block().is_ok_and(|block| !block.backing().memory().outlives_exporter())
+}
+
 /// The segment and slot of a storage that is to be lent.
 #[inline]
 pub(crate) fn held_in(storage: &Storage) -> Result<(&Segment, u32)> {

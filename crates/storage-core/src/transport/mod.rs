@@ -13,7 +13,7 @@ mod wire;
 pub use crate::tensor::Compact;
 pub use crate::version::WIRE_VERSION;
 pub use hint::{Hint, prefetch_to_read, prefetch_to_write};
-pub use loan::{Grant, Intake, Lendable, Loan, SegmentId};
+pub use loan::{Grant, Intake, Lendable, Loan, SegmentId, dies_with_exporter};
 pub use wire::{Reader, Window, Writer};
 
 pub(crate) use loan::held_in;

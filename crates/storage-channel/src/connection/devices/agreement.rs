@@ -21,6 +21,8 @@ pub(crate) struct Agreement {
     pub staging_limit: usize,
     /// Best first, with the peer's identity.
     pub(super) routes: Vec<(Arc<dyn Route>, Verdict)>,
+    /// A route with a caveat was left without a probe.
+    pub(super) has_untried: bool,
 }
 
 impl Agreement {

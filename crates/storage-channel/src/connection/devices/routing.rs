@@ -37,6 +37,7 @@ pub(crate) struct Routing {
     /// The peer's map, from its names to ours.
     peer_map: OnceLock<Vec<(String, String)>>,
     has_peer_map: AtomicBool,
+    tries_every_route: AtomicBool,
 }
 
 impl Routing {
@@ -88,7 +89,13 @@ impl Routing {
             target,
             staging_limit: 0,
             routes: routes.collect(),
+            has_untried: false,
         }))
+    }
+
+    /// Has talks try the routes with a caveat too, and begin again where they left one out.
+    pub fn try_every_route(&self) {
+        self.tries_every_route.store(true, Relaxed);
     }
 
     /// The agreement for `device`. Until there is one this fails with `Full`, having begun talks.
@@ -100,9 +107,10 @@ impl Routing {
         if self.peer_map.get().is_none() {
             return Err(Error::Full(Limit::Handshake));
         }
-        let pairing = (device, mapped);
+        let (pairing, tries_every_route) = ((device, mapped), self.tries_every_route.load(Relaxed));
         let mut stages = lock(&self.stages);
         match stages.get(&pairing) {
+            Some((_, Stage::Agreed(agreement))) if agreement.has_untried && tries_every_route => {}
             Some((_, Stage::Agreed(agreement))) => return Ok(agreement.clone()),
             Some((_, Stage::Talking(_))) => return Err(Error::Full(Limit::Handshake)),
             _ => {}
@@ -115,7 +123,8 @@ impl Routing {
         let (link, options, key) = (Arc::downgrade(link), link.options.clone(), pairing.clone());
         let routing = Arc::downgrade(self);
         let talk = move || {
-            let proposer = talks::Proposer { link: &link, id, inbox, options: &options };
+            let proposer =
+                talks::Proposer { link: &link, id, inbox, options: &options, tries_every_route };
             let outcome = proposer.agree(key.0, key.1.as_deref());
             if let (Some(routing), Some(link)) = (routing.upgrade(), link.upgrade()) {
                 let stage = outcome.map_or_else(Stage::Failed, |it| Stage::Agreed(Arc::new(it)));

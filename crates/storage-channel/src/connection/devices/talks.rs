@@ -25,6 +25,7 @@ pub(super) struct Proposer<'a> {
     pub id: u32,
     pub inbox: Receiver<Vec<u8>>,
     pub options: &'a Options,
+    pub tries_every_route: bool,
 }
 
 impl Proposer<'_> {
@@ -43,13 +44,19 @@ impl Proposer<'_> {
         let mut reader = Reader::new(&answer, "answer");
         let target = read_verdict(&mut reader)?.map(|name| String::from_utf8_lossy(&name).into());
         let staging_limit = reader.get()?;
+        let (mut has_passed, mut has_untried) = (false, false);
         for (route, verdict) in &mut routes {
             let theirs = read_verdict(&mut reader)?;
-            if verdict.is_ok() {
+            let can_wait = has_passed && route.caveat().is_some() && !self.tries_every_route;
+            if verdict.is_ok() && theirs.is_ok() && can_wait {
+                *verdict = Err("not tried, since no storage has needed it".into());
+                has_untried = true;
+            } else if verdict.is_ok() {
                 *verdict = self.confirm(device, &**route, theirs)?;
             }
+            has_passed |= verdict.is_ok();
         }
-        Ok(Agreement { device, target, staging_limit, routes })
+        Ok(Agreement { device, target, staging_limit, routes, has_untried })
     }
 
     fn own_verdicts(&self, device: Device) -> Result<Vec<(Arc<dyn Route>, Verdict)>> {
