@@ -6,6 +6,8 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use storage_core::faults::Step;
+
 use crate::{Error, Result, socket};
 
 const MAGIC: &[u8] = b"tlend";
@@ -26,6 +28,7 @@ pub(crate) fn open(envelope: BorrowedFd<'_>) -> Result<OwnedFd> {
     };
     match <[_; 1]>::try_from(descriptors) {
         Ok([end]) if bytes == MAGIC => {
+Step::EndPeeked.reached();
             socket::discard(envelope).then_some(end).ok_or(Error::NotOwner)
         }
         _ => Err(storage_core::Error::invalid("descriptor", "it is not an end of a pair").into()),

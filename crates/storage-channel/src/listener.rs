@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use storage_core::faults::Step;
 use storage_core::process::{Backoff, LocalFd, delay_fork};
 
 use crate::connection::refuse;
@@ -68,6 +69,7 @@ impl Options {
             fs::set_permissions(&listener.path, Permissions::from_mode(0o666))
                 .map_err(|cause| cannot(cause.to_string()))?;
         }
+Step::SocketBound.reached();
         net::listen(listener.socket.get()?, 4096).map_err(|cause| Error::os("listen", cause))?;
         Ok(listener)
     }
@@ -212,6 +214,7 @@ fn take_over(socket: BorrowedFd<'_>, path: &Path, address: &Address) -> Result<(
             Err(cause) => return Err(cause.to_string()),
         }
     }
+Step::SocketRemoved.reached();
     net::bind(socket, &address.address).map_err(|cause| match cause {
         Errno::ADDRINUSE => "a live listener is there".into(),
         _ => cause.to_string(),

@@ -39,6 +39,16 @@ steps! {
     HoldsCounted,
     /// One of its offers has been freed.
     OfferFreed,
+    /// A dead listener's socket file is gone, and its successor not bound.
+    SocketRemoved,
+    /// A listener is bound, and not listening.
+    SocketBound,
+    /// An end of a pair has been seen in its envelope, and is still there.
+    EndPeeked,
+    /// An end has its socket, and has not sent its ring.
+    EndClaimed,
+    /// It has sent its ring.
+    HelloSent,
     /// A connection has opened a lease for its peer, but not sent the ticket.
     GrantOpened,
     /// The ticket is in the socket.
@@ -57,6 +67,8 @@ steps! {
     StreamEnded,
     /// A ticket's column is mapped, and still on offer.
     SeatMapped,
+    /// The column is open, and its ticket still in the socket.
+    SeatOpened,
     /// A control packet has been handled, and is still in the socket.
     PacketHandled,
     /// A record has been copied out of the ring.
@@ -65,6 +77,8 @@ steps! {
     Accepted,
     /// It has left the ring, and a waiting sender has not been woken.
     RecordConsumed,
+    /// The receiver has closed, and not woken the peer.
+    InputClosed,
     /// A queue's packet is complete, and not sent.
     ParcelWrapped,
     /// Its surplus descriptors are in a socket of their own.
@@ -85,6 +99,10 @@ steps! {
     HeirClaimed,
     /// The column has the holds, and the child does not exist yet.
     HeirCounted,
+    /// The child exists, and the parent still has its column mapped.
+    Forked,
+    /// Idle pages have gone back, and their empty segments have not.
+    PagesDiscarded,
 }
 
 /// A defect to plant, which shows that a check can fail.

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use crossbeam::utils::CachePadded;
+use storage_core::faults::Step;
 use storage_core::process::{Backoff, ForkHook, LocalFd, Registration};
 use storage_core::process::{on_fork, schedule, try_lock};
 
@@ -64,7 +65,9 @@ impl End {
                 _registration: on_fork(this.clone()),
             }
         });
-        end.post(&hello, vec![ring_fd]);
+Step::EndClaimed.reached();
+end.post(&hello, vec![ring_fd]);
+Step::HelloSent.reached();
         let token = watcher.watch(end.socket.get()?, Arc::downgrade(&end) as _)?;
         end.watch.get_or_init(|| (watcher, token));
         Ok(end)

@@ -195,6 +195,7 @@ impl ForkHook for Lease {
     }
 
     fn in_parent(&self) {
+Step::Forked.reached();
         *lock(&self.inheritance) = Inheritance::Nothing;
     }
 

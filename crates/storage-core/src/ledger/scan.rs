@@ -53,6 +53,15 @@ impl Scanner {
         (0..ledger.column_count()).filter(holds).count()
     }
 
+    /// Frees dead columns where a claim will not take them over, since it would have to wait out
+    /// the delay. No scan meets those that hold nothing.
+    pub fn reap_delayed(&mut self, ledger: &Ledger) {
+        if !ledger.dead_holder_delay.is_zero() {
+            let is_claimed = |&column: &u32| ledger.state(column).get().phase() != Phase::Free;
+            (1..ledger.column_count()).filter(is_claimed).for_each(|it| self.reap(ledger, it));
+        }
+    }
+
     fn reap(&mut self, ledger: &Ledger, column: u32) {
         // Read before asking: if the column is claimed in between, `advance` fails.
         let tenure = ledger.state(column).get();

@@ -283,10 +283,14 @@ impl Stock {
 
     /// Gives back what has been idle since before tick `before`.
     fn release_idle(&mut self, before: u64) {
+        for Shelf { lease, scanner, .. } in self.shelves.iter_mut().flatten() {
+            scanner.reap_delayed(lease.ledger());
+        }
         self.sweep(usize::MAX);
         let is_unused = |shelf: &Shelf| shelf.is_empty() && !shelf.has_idle_memory(before);
         // Discard first: a stopped receiver's mapping would keep a retired segment's pages.
         self.shelves.iter_mut().flatten().for_each(|shelf| shelf.discard_idle(before));
+Step::PagesDiscarded.reached();
         self.retire(is_unused);
     }
 
