@@ -69,7 +69,7 @@ impl Options {
             fs::set_permissions(&listener.path, Permissions::from_mode(0o666))
                 .map_err(|cause| cannot(cause.to_string()))?;
         }
-Step::SocketBound.reached();
+        Step::SocketBound.reached();
         net::listen(listener.socket.get()?, 4096).map_err(|cause| Error::os("listen", cause))?;
         Ok(listener)
     }
@@ -214,7 +214,7 @@ fn take_over(socket: BorrowedFd<'_>, path: &Path, address: &Address) -> Result<(
             Err(cause) => return Err(cause.to_string()),
         }
     }
-Step::SocketRemoved.reached();
+    Step::SocketRemoved.reached();
     net::bind(socket, &address.address).map_err(|cause| match cause {
         Errno::ADDRINUSE => "a live listener is there".into(),
         _ => cause.to_string(),

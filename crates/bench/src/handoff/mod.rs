@@ -55,6 +55,10 @@ struct Work {
     bytes: usize,
     /// In each message.
     tensors: usize,
+    /// Whether tensorlend lends the same tensors each time, and allocates none.
+    resends: bool,
+    /// Each gets every message, and acknowledges it.
+    consumers: usize,
     filled: bool,
     in_flight: usize,
     on_one_core: bool,
@@ -69,6 +73,8 @@ const SPINNING: Work = Work {
     wait: Wait::Spin,
     bytes: 4 << 10,
     tensors: 1,
+    resends: false,
+    consumers: 1,
     filled: false,
     in_flight: 1,
     on_one_core: false,
@@ -105,14 +111,14 @@ impl Work {
 }
 
 fn cases(suite: &mut Suite) -> Result<()> {
-    let clearly_faster = Some(SpeedupAtLeast(1.3));
+    let at_least = |speedup| Some(SpeedupAtLeast(speedup));
     let parked = Work { wait: Wait::Park, ..SPINNING };
     let streaming = |work| Work { in_flight: 4, ..work };
 
     for (name, work, target) in [
-        ("round trip, spinning", SPINNING, clearly_faster),
-        ("round trip, parked", parked, clearly_faster),
-        ("streaming, spinning", streaming(SPINNING), clearly_faster),
+        ("round trip, spinning", SPINNING, at_least(3.0)),
+        ("round trip, parked", parked, at_least(2.0)),
+        ("streaming, spinning", streaming(SPINNING), at_least(2.0)),
         ("streaming, parked", streaming(parked), None),
     ] {
         let case = work.beside_iceoryx2(name, target);
@@ -123,6 +129,14 @@ fn cases(suite: &mut Suite) -> Result<()> {
     }
     let untuned = Work { wait: Wait::Default, ..SPINNING };
     suite.run(untuned.beside_iceoryx2("round trip, default options", None));
+
+    // Parked, since the consumers share a core.
+    for consumers in [2, 8] {
+        let name = |how| format!("{how} to {consumers} consumers, parked");
+        let work = Work { consumers, ..parked };
+        suite.run(work.beside_iceoryx2(&name("round trip"), None));
+        suite.run(streaming(work).beside_iceoryx2(&name("streaming"), None));
+    }
 
     for (size, bytes) in SIZES {
         let filled = |work| Work { bytes, filled: true, ..work };
@@ -157,7 +171,12 @@ fn cases(suite: &mut Suite) -> Result<()> {
         suite.run(work.case(name).peer("socket", Some(SlowdownAtMost(2.0)), work.over(Socket)));
     }
 
-    suite.run(Work { tensors: 1000, ..SPINNING }.beside_iceoryx2("message of 1,000 tensors", None));
+    for (name, resends) in
+        [("message of 1,000 tensors", false), ("message of 1,000 tensors, lent again", true)]
+    {
+        let work = Work { tensors: 1000, resends, ..SPINNING };
+        suite.run(work.beside_iceoryx2(name, Some(OursAtMost(50.0))));
+    }
     device_cases(suite);
     Ok(())
 }

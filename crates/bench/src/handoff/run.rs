@@ -38,6 +38,10 @@ pub fn measure(transport: Transport, work: Work) -> Result<Reading> {
             false => crew.start(&GROUP, Some(core), job(role))?,
         }
     }
+    for consumer in 1..work.consumers {
+        let core = cores[1 + consumer % (cores.len() - 1)];
+        crew.start(&GROUP, Some(core), job(Role::Consumer))?;
+    }
     for _ in 0..work.idle_peers {
         crew.start(&GROUP, None, job(Role::Idle))?;
     }

@@ -65,9 +65,9 @@ impl End {
                 _registration: on_fork(this.clone()),
             }
         });
-Step::EndClaimed.reached();
-end.post(&hello, vec![ring_fd]);
-Step::HelloSent.reached();
+        Step::EndClaimed.reached();
+        end.post(&hello, vec![ring_fd]);
+        Step::HelloSent.reached();
         let token = watcher.watch(end.socket.get()?, Arc::downgrade(&end) as _)?;
         end.watch.get_or_init(|| (watcher, token));
         Ok(end)

@@ -310,7 +310,7 @@ impl Inbound {
         self.drop_unneeded(link);
         if let Some(ring) = link.in_ring.get().filter(|_| link.receiver_closed.load(Acquire)) {
             ring.get().writer_bed().close();
-Step::InputClosed.reached();
+            Step::InputClosed.reached();
             wake_threads(ring.get().writer_bed());
         }
         self.update_bell(link);

@@ -195,7 +195,7 @@ impl ForkHook for Lease {
     }
 
     fn in_parent(&self) {
-Step::Forked.reached();
+        Step::Forked.reached();
         *lock(&self.inheritance) = Inheritance::Nothing;
     }
 

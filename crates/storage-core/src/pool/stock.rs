@@ -290,7 +290,7 @@ impl Stock {
         let is_unused = |shelf: &Shelf| shelf.is_empty() && !shelf.has_idle_memory(before);
         // Discard first: a stopped receiver's mapping would keep a retired segment's pages.
         self.shelves.iter_mut().flatten().for_each(|shelf| shelf.discard_idle(before));
-Step::PagesDiscarded.reached();
+        Step::PagesDiscarded.reached();
         self.retire(is_unused);
     }
 

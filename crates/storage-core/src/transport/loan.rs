@@ -296,7 +296,7 @@ impl Intake {
         if !segment.ledger.state(read.column).advance(read.tenure, Phase::Open) {
             return Err(Error::malformed("lease", "it is not on offer"));
         }
-Step::SeatOpened.reached();
+        Step::SeatOpened.reached();
         let lease = Lease::new(segment, seat, read.from_owner);
         Ok(Self { lease, generation: Generation::current() })
     }

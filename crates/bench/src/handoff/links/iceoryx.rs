@@ -24,6 +24,7 @@ pub struct Iceoryx2 {
     subscriber: Subscriber<ipc::Service, [u8], ()>,
     events: Option<(Notifier<ipc::Service>, Listener<ipc::Service>)>,
     acks: u64,
+    consumers: u64,
     tensors: usize,
     _node: Node<ipc::Service>,
 }
@@ -39,15 +40,19 @@ impl Link for Iceoryx2 {
 
         let samples = job.work.in_flight * job.work.tensors;
         let service = |name: &str| anyhow::Ok(node.service_builder(&name.try_into()?));
+        let consumers = job.work.consumers;
+        let ends = |name| if name == "data" { (1, consumers) } else { (consumers, 1) };
         let topic = |name| {
+            let (writers, readers) = ends(name);
             let builder = service(name)?.publish_subscribe::<[u8]>();
-            let builder = builder.max_publishers(1).max_subscribers(1).history_size(0);
+            let builder = builder.max_publishers(writers).max_subscribers(readers).history_size(0);
             let builder = builder.enable_safe_overflow(false).subscriber_max_buffer_size(samples);
             let builder = builder.payload_alignment(Alignment::new(64).context("alignment")?);
             anyhow::Ok(builder.subscriber_max_borrowed_samples(1).open_or_create()?)
         };
         let event = |name| {
-            let builder = service(name)?.event().max_notifiers(1).max_listeners(1);
+            let (writers, readers) = ends(name);
+            let builder = service(name)?.event().max_notifiers(writers).max_listeners(readers);
             anyhow::Ok(builder.event_id_max_value(1).open_or_create()?)
         };
         let (outward, inward, longest) = match job.role {
@@ -61,13 +66,21 @@ impl Link for Iceoryx2 {
             let notifier = event(outward)?.notifier_builder().create()?;
             events = Some((notifier, event(inward)?.listener_builder().create()?));
         }
-        let outward = topic(outward)?;
+        let (readers, outward) = (ends(outward).1, topic(outward)?);
         let publisher = outward.publisher_builder().initial_max_slice_len(longest);
         let publisher = publisher.override_sample_preallocation(move |_| samples + 1);
         let publisher = publisher.max_loaned_samples(1).create()?;
         let subscriber = topic(inward)?.subscriber_builder().create()?;
-        eventually(|| (outward.dynamic_config().number_of_subscribers() > 0).then_some(()))?;
-        Ok(Self { publisher, subscriber, events, acks: 0, tensors: job.work.tensors, _node: node })
+        eventually(|| (outward.dynamic_config().number_of_subscribers() == readers).then_some(()))?;
+        Ok(Self {
+            publisher,
+            subscriber,
+            events,
+            acks: 0,
+            consumers: consumers as u64,
+            tensors: job.work.tensors,
+            _node: node,
+        })
     }
 
     #[inline]
@@ -95,10 +108,10 @@ impl Link for Iceoryx2 {
     #[inline]
     fn await_ack(&mut self) -> Result<()> {
         let Some((_, listener)) = &self.events else { return self.take(|_| {}) };
-        while self.acks == 0 {
+        while self.acks < self.consumers {
             listener.blocking_wait(|event| self.acks += event.count)?;
         }
-        self.acks -= 1;
+        self.acks -= self.consumers;
         Ok(())
     }
 }

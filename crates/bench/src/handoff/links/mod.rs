@@ -57,6 +57,7 @@ pub trait Link: Sized {
     /// Waits for a message, shows `look` each tensor, and drops them.
     fn receive(&mut self, look: impl FnMut(Seen<'_>)) -> Result<()>;
     fn ack(&mut self) -> Result<()>;
+    /// Waits for one from each consumer.
     fn await_ack(&mut self) -> Result<()>;
 }
 

@@ -11,9 +11,13 @@ use crate::handoff::{Memory, Wait};
 use crate::worker::PATIENCE;
 
 pub struct Tensorlend {
-    connection: Connection,
+    /// A consumer has one.
+    connections: Vec<Connection>,
     pool: Pool,
     tensors: usize,
+    resends: bool,
+    /// With the length of its tensors.
+    kept: Option<(usize, Message)>,
     ack: Message,
     _idle_peers: Vec<Connection>,
 }
@@ -31,16 +35,32 @@ impl Link for Tensorlend {
             _ => options.strict(true),
         };
         let (pool, path) = (Pool::builder(device).build()?, job.directory.join("socket"));
-        let (_idle_peers, connection) = match job.role {
-            Role::Producer => (lend_to_idle_peers(job, &pool)?, options.listen(path)?.accept()?),
-            _ => (Vec::new(), options.connect_timeout(path, PATIENCE)?),
+        let (_idle_peers, connections) = match job.role {
+            Role::Producer => {
+                let (idle_peers, listener) =
+                    (lend_to_idle_peers(job, &pool)?, options.listen(path)?);
+                let consumers = (0..job.work.consumers).map(|_| listener.accept());
+                (idle_peers, consumers.collect::<Result<_, _>>()?)
+            }
+            _ => (Vec::new(), vec![options.connect_timeout(path, PATIENCE)?]),
         };
         let (tensors, ack) = (job.work.tensors, Message::default());
-        Ok(Self { connection, pool, tensors, ack, _idle_peers })
+        Ok(Self {
+            connections,
+            pool,
+            tensors,
+            resends: job.work.resends,
+            kept: None,
+            ack,
+            _idle_peers,
+        })
     }
 
     #[inline]
     fn send(&mut self, len: usize, fill: Option<u8>) -> Result<()> {
+        if let Some((_, message)) = self.kept.as_ref().filter(|(kept, _)| *kept == len) {
+            return self.send_to_all(message);
+        }
         let mut tensors = Vec::with_capacity(self.tensors);
         for _ in 0..self.tensors {
             let mut storage = self.pool.allocate(len)?;
@@ -49,13 +69,17 @@ impl Link for Tensorlend {
             }
             tensors.push(Tensor::from(storage.freeze()));
         }
-        self.connection.send(&Message::new(Vec::new(), tensors))?;
+        let message = Message::new(Vec::new(), tensors);
+        self.send_to_all(&message)?;
+        if self.resends {
+            self.kept = Some((len, message));
+        }
         Ok(())
     }
 
     #[inline]
     fn receive(&mut self, mut look: impl FnMut(Seen<'_>)) -> Result<()> {
-        for tensor in &self.connection.recv()?.tensors {
+        for tensor in &self.connections[0].recv()?.tensors {
             let storage = tensor.storage();
             match storage.device().is_host() {
                 true => look(storage.as_slice()?.into()),
@@ -67,13 +91,24 @@ impl Link for Tensorlend {
 
     #[inline]
     fn ack(&mut self) -> Result<()> {
-        self.connection.send(&self.ack)?;
-        Ok(())
+        self.send_to_all(&self.ack)
     }
 
     #[inline]
     fn await_ack(&mut self) -> Result<()> {
-        self.connection.recv()?;
+        for connection in &self.connections {
+            connection.recv()?;
+        }
+        Ok(())
+    }
+}
+
+impl Tensorlend {
+    #[inline]
+    fn send_to_all(&self, message: &Message) -> Result<()> {
+        for connection in &self.connections {
+            connection.send(message)?;
+        }
         Ok(())
     }
 }
