@@ -27,6 +27,7 @@ pub enum Error {
 
     /// The message can never be sent.
     #[error("the message has {size} {what} and the limit is {limit}; split it or raise the limit")]
+    #[non_exhaustive]
     TooLarge { what: &'static str, size: usize, limit: usize },
 
     /// The message is lost, because its tensors were never filled. The connection goes on.
@@ -46,14 +47,17 @@ pub enum Error {
 
     /// There is no live listener at the path.
     #[error("nothing is listening at {}: {cause}", path.display())]
+    #[non_exhaustive]
     NoListener { path: PathBuf, cause: io::Error },
 
     /// The path cannot be listened on.
     #[error("cannot listen at {}: {reason}", path.display())]
+    #[non_exhaustive]
     CannotListen { path: PathBuf, reason: String },
 
     /// One end does not admit the other's user.
     #[error("user {user} is not admitted by the {by}; allow it there with `allow_user`")]
+    #[non_exhaustive]
     Refused { user: u32, by: &'static str },
 
     /// An error of storage, of a system call, or in what the peer sent.

@@ -48,7 +48,7 @@ impl Probe {
 /// An error as the reason against a route, whose name the report gives already.
 pub(crate) fn reason(error: Error) -> String {
     match error {
-        Error::NotLendable { reason } | Error::Unavailable { reason, .. } => reason,
+        Error::NotLendable { reason, .. } | Error::Unavailable { reason, .. } => reason,
         other => other.to_string(),
     }
 }

@@ -18,8 +18,6 @@ pub struct Copied {
     pub tensor: usize,
     /// The size of the copy.
     pub nbytes: usize,
-    #[doc(hidden)]
-    pub bytes: usize,
     /// Why it could not be lent.
     pub reason: String,
     /// The tensor was lent too, and the copy is used only if the route turns out not to work. A

@@ -17,12 +17,14 @@ pub enum Error {
         "cannot allocate {requested} bytes on {device}: segments in use take {reserved} of the \
          pool's budget of {budget} bytes; drop storages or raise the budget"
     )]
+    #[non_exhaustive]
     Budget { device: Device, requested: usize, reserved: usize, budget: usize },
 
     /// The process or the system has no descriptor left.
     #[error(
         "{call}: too many open files (RLIMIT_NOFILE is {limit}); close some or raise `ulimit -n`"
     )]
+    #[non_exhaustive]
     DescriptorLimit { call: &'static str, limit: u64 },
 
     /// Every lease of a segment is taken.
@@ -30,18 +32,22 @@ pub enum Error {
         "a segment can be lent through at most {limit} connections and unopened handles at once; \
          open or drop some"
     )]
+    #[non_exhaustive]
     LeaseLimit { limit: usize },
 
     /// A byte range lies outside its storage.
     #[error("{len} bytes at offset {offset} do not fit in a storage of {size} bytes")]
+    #[non_exhaustive]
     OutOfBounds { offset: usize, len: usize, size: usize },
 
     /// The caller passed a value that cannot work.
     #[error("invalid {what}: {reason}")]
+    #[non_exhaustive]
     Invalid { what: &'static str, reason: String },
 
     /// Data from another process failed validation.
     #[error("malformed {what} from the peer: {reason}")]
+    #[non_exhaustive]
     Malformed { what: &'static str, reason: String },
 
     /// The other process speaks another version of the format.
@@ -49,10 +55,12 @@ pub enum Error {
         "the peer uses wire version {theirs} and this process uses {ours}; use matching \
          tensorlend releases"
     )]
+    #[non_exhaustive]
     Version { ours: u32, theirs: u32 },
 
     /// A slice was asked of memory that is not on the host.
     #[error("storage on {device} is not host memory; copy it with `read` or `write`")]
+    #[non_exhaustive]
     NotHost { device: Device },
 
     /// A write to frozen storage.
@@ -65,26 +73,32 @@ pub enum Error {
 
     /// The value came through `fork` and works only in the parent.
     #[error("this {what} was inherited through fork and works only in the process that made it")]
+    #[non_exhaustive]
     Inherited { what: &'static str },
 
     /// No such back end, or no such device in it.
     #[error("no device {name}: {reason}")]
+    #[non_exhaustive]
     NoDevice { name: String, reason: String },
 
     /// A back end or route cannot work here.
     #[error("{name} is unavailable: {reason}")]
+    #[non_exhaustive]
     Unavailable { name: String, reason: String },
 
     /// The storage cannot reach another process without a copy.
     #[error("the storage cannot be lent without a copy: {reason}")]
+    #[non_exhaustive]
     NotLendable { reason: String },
 
     /// A back end's own call failed.
     #[error("{backend}: {call} failed: {reason}")]
+    #[non_exhaustive]
     Backend { backend: String, call: String, reason: String },
 
     /// A system call failed.
     #[error("{call} failed: {cause}")]
+    #[non_exhaustive]
     Os { call: &'static str, cause: io::Error },
 }
 

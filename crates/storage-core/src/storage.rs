@@ -288,11 +288,6 @@ impl Storage {
         Ok(true)
     }
 
-    #[doc(hidden)]
-    pub fn wait_until_returned(&self, timeout: Duration) -> Result<bool> {
-        self.wait_until_released(timeout)
-    }
-
     /// How many connections, unopened handles and other processes hold the storage just now. Only
     /// the process that allocated it can ask.
     pub fn holders(&self) -> Result<usize> {

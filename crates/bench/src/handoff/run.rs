@@ -19,13 +19,15 @@ use crate::worker::{self, Crew};
 pub struct Job {
     pub transport: Transport,
     pub role: Role,
+    /// Tells consumers apart.
+    pub index: usize,
     pub work: Work,
     pub directory: PathBuf,
 }
 
 pub fn measure(transport: Transport, work: Work) -> Result<Reading> {
     let directory = Scratch::new()?;
-    let job = |role| Job { transport, role, work, directory: directory.path().into() };
+    let job = |role| Job { transport, role, index: 0, work, directory: directory.path().into() };
     let cores = worker::cores()?;
     let placed =
         [(Role::Producer, cores[0]), (Role::Consumer, cores[usize::from(!work.on_one_core)])];
@@ -38,9 +40,9 @@ pub fn measure(transport: Transport, work: Work) -> Result<Reading> {
             false => crew.start(&GROUP, Some(core), job(role))?,
         }
     }
-    for consumer in 1..work.consumers {
-        let core = cores[1 + consumer % (cores.len() - 1)];
-        crew.start(&GROUP, Some(core), job(Role::Consumer))?;
+    for index in 1..work.consumers {
+        let core = cores[1 + index % (cores.len() - 1)];
+        crew.start(&GROUP, Some(core), Job { index, ..job(Role::Consumer) })?;
     }
     for _ in 0..work.idle_peers {
         crew.start(&GROUP, None, job(Role::Idle))?;

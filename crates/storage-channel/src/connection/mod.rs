@@ -84,11 +84,6 @@ impl Options {
         socket::check(fd.as_fd(), "descriptor")?;
         Ok(Connection::unused(Unused::new(fd, self)))
     }
-
-    #[doc(hidden)]
-    pub fn open_fd(&self, fd: OwnedFd) -> Result<Connection> {
-        self.open_connection(fd)
-    }
 }
 
 impl Connection {

@@ -228,7 +228,7 @@ impl Outbound {
                 }
                 None => match self.lend(link, tensor.storage(), record) {
                     Ok(()) => codec::write_view(tensor, false, record),
-                    Err(Error::Storage(CoreError::NotLendable { reason })) => {
+                    Err(Error::Storage(CoreError::NotLendable { reason, .. })) => {
                         substitutes.wanted.push((position, reason));
                     }
                     Err(error) => return Err(error),

@@ -63,13 +63,8 @@ impl Substitutes {
                 }
                 target => Substitute::Staged(stager.send(link, tensor, target, patience)?),
             };
-            let report = Copied {
-                tensor: position,
-                nbytes: tensor.nbytes(),
-                bytes: tensor.nbytes(),
-                reason,
-                is_spare: false,
-            };
+            let report =
+                Copied { tensor: position, nbytes: tensor.nbytes(), reason, is_spare: false };
             self.made.insert(position, (substitute, report));
         }
         Ok(())

@@ -101,7 +101,7 @@ impl Packer {
         let mut copies = Vec::new();
         for (position, tensor) in tensors.iter_mut().enumerate() {
             let try_export = || match export(std::slice::from_ref(tensor), allow) {
-                Err(CoreError::NotLendable { reason }) => Some(reason),
+                Err(CoreError::NotLendable { reason, .. }) => Some(reason),
                 _ => None,
             };
             let obstacle = match SegmentId::of(tensor.storage()) {
@@ -113,7 +113,6 @@ impl Packer {
                 copies.push(Copied {
                     tensor: position,
                     nbytes: tensor.nbytes(),
-                    bytes: tensor.nbytes(),
                     reason,
                     is_spare: false,
                 });

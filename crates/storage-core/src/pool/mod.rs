@@ -143,11 +143,6 @@ impl Pool {
         Ok(lock(pools).entry(device).or_insert(new).clone())
     }
 
-    #[doc(hidden)]
-    pub fn shared(device: Device) -> Result<Self> {
-        Self::default_for(device)
-    }
-
     /// Starts the options for a pool on `device`.
     ///
     /// ```

@@ -156,7 +156,7 @@ fn running_out_of_leases_is_a_named_error_that_passes() {
     let storage = filled(&Pool::host(), 64, 1);
     let lease = |_| Handle::export([&storage]).unwrap().into_parts().1.swap_remove(0);
     let mut leases: Vec<_> = (0..4095).map(lease).collect();
-    assert_fails!(Handle::export([&storage]), Error::LeaseLimit { limit: 4095 });
+    assert_fails!(Handle::export([&storage]), Error::LeaseLimit { limit: 4095, .. });
     leases.swap_remove(2000);
     Handle::export([&storage]).unwrap();
 }

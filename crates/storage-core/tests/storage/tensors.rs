@@ -26,7 +26,7 @@ fn reads_and_writes_stay_inside_the_storage() {
     let mut storage = Pool::host().allocate(10).unwrap();
     storage.write(0, b"0123456789").unwrap();
     storage.write(10, b"").unwrap();
-    assert_fails!(storage.write(8, b"abc"), Error::OutOfBounds { offset: 8, len: 3, size: 10 });
+    assert_fails!(storage.write(8, b"abc"), Error::OutOfBounds { offset: 8, len: 3, size: 10, .. });
     assert_fails!(storage.write(usize::MAX, b"ab"), Error::OutOfBounds { .. });
     assert_fails!(storage.read(11, &mut []), Error::OutOfBounds { .. });
     let mut part = [0; 3];

@@ -23,8 +23,8 @@ pub struct Iceoryx2 {
     publisher: Publisher<ipc::Service, [u8], ()>,
     subscriber: Subscriber<ipc::Service, [u8], ()>,
     events: Option<(Notifier<ipc::Service>, Listener<ipc::Service>)>,
-    acks: u64,
-    consumers: u64,
+    /// By consumer, those not yet counted.
+    acks: Vec<u64>,
     tensors: usize,
     _node: Node<ipc::Service>,
 }
@@ -53,7 +53,7 @@ impl Link for Iceoryx2 {
         let event = |name| {
             let (writers, readers) = ends(name);
             let builder = service(name)?.event().max_notifiers(writers).max_listeners(readers);
-            anyhow::Ok(builder.event_id_max_value(1).open_or_create()?)
+            anyhow::Ok(builder.event_id_max_value(consumers).open_or_create()?)
         };
         let (outward, inward, longest) = match job.role {
             Role::Producer => ("data", "acks", job.work.bytes),
@@ -63,7 +63,10 @@ impl Link for Iceoryx2 {
         // The subscriber comes last, so the other end's listener exists once it is seen.
         let mut events = None;
         if job.work.wait == Wait::Park {
-            let notifier = event(outward)?.notifier_builder().create()?;
+            let notifier = event(outward)?
+                .notifier_builder()
+                .default_event_id(EventId::new(job.index))
+                .create()?;
             events = Some((notifier, event(inward)?.listener_builder().create()?));
         }
         let (readers, outward) = (ends(outward).1, topic(outward)?);
@@ -76,8 +79,7 @@ impl Link for Iceoryx2 {
             publisher,
             subscriber,
             events,
-            acks: 0,
-            consumers: consumers as u64,
+            acks: vec![0; consumers],
             tensors: job.work.tensors,
             _node: node,
         })
@@ -108,10 +110,10 @@ impl Link for Iceoryx2 {
     #[inline]
     fn await_ack(&mut self) -> Result<()> {
         let Some((_, listener)) = &self.events else { return self.take(|_| {}) };
-        while self.acks < self.consumers {
-            listener.blocking_wait(|event| self.acks += event.count)?;
+        while self.acks.contains(&0) {
+            listener.blocking_wait(|event| self.acks[event.id.as_value()] += event.count)?;
         }
-        self.acks -= self.consumers;
+        self.acks.iter_mut().for_each(|acks| *acks -= 1);
         Ok(())
     }
 }
