@@ -97,13 +97,11 @@ fn tend_later(end: Weak<End>, is_due: &Arc<AtomicBool>) {
 }
 
 impl Watched for End {
-    fn on_socket(self: Arc<Self>, hung_up: bool) {
+    fn on_socket(&self, hung_up: bool) -> bool {
         if hung_up {
             self.mark_peer_gone();
         }
-        if !self.tend() {
-            (self.request_upkeep)();
-        }
+        self.tend()
     }
 }
 

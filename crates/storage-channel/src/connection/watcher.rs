@@ -1,9 +1,10 @@
 //! One thread that waits on the sockets of all of a process's ends.
 //!
 //! It is how a peer's death wakes a futex, and how an end that nobody is calling unmaps segments
-//! and answers proposals. It sleeps without a timeout, and messages do not pass through it.
+//! and answers proposals. Messages do not pass through it, and it sleeps without a timeout unless an
+//! end was busy when its packets came.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -12,13 +13,14 @@ use std::thread;
 
 use once_cell::sync::OnceCell;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use storage_core::process::{LocalFd, PerProcess, delay_fork, lock};
+use storage_core::process::{Backoff, LocalFd, PerProcess, delay_fork, lock};
 
 use crate::{Error, Result};
 
 pub(super) trait Watched: Send + Sync {
-    /// Packets have arrived, or the peer has `hung_up`. Must not block.
-    fn on_socket(self: Arc<Self>, hung_up: bool);
+    /// Packets have arrived, or the peer has `hung_up`. Must not block. False asks for another call
+    /// soon.
+    fn on_socket(&self, hung_up: bool) -> bool;
 }
 
 pub(super) struct Watcher {
@@ -70,20 +72,30 @@ impl Watcher {
     fn run(&self) {
         let Ok(epoll) = self.epoll.get() else { return };
         let mut space = [MaybeUninit::uninit(); 64];
+        // By token, with whether the peer has hung up.
+        let (mut due, mut pauses) = (BTreeMap::<u64, bool>::new(), Backoff::default());
         loop {
-            let events = match epoll::wait(epoll, &mut space, None) {
+            let timeout = (!due.is_empty()).then(|| pauses.step().try_into().ok()).flatten();
+            let events = match epoll::wait(epoll, &mut space, timeout.as_ref()) {
                 Ok((events, _)) => events,
                 Err(rustix::io::Errno::INTR) => continue,
                 Err(_) => return,
             };
             for &mut epoll::Event { flags, data, .. } in events {
-                let watched = lock(&self.watched).by_token.get(&data.u64()).cloned();
-                let hung_up = flags.intersects(EventFlags::HUP | EventFlags::RDHUP);
-                if let Some(watched) = watched.and_then(|watched| watched.upgrade()) {
-                    // A back end's panic must not cost every other end its wake-ups.
-                    let _ = catch_unwind(AssertUnwindSafe(|| watched.on_socket(hung_up)));
-                }
+                *due.entry(data.u64()).or_default() |=
+                    flags.intersects(EventFlags::HUP | EventFlags::RDHUP);
+            }
+            due.retain(|&token, &mut hung_up| !self.serve(token, hung_up));
+            if due.is_empty() {
+                pauses = Backoff::default();
             }
         }
+    }
+
+    fn serve(&self, token: u64, hung_up: bool) -> bool {
+        let watched = lock(&self.watched).by_token.get(&token).cloned();
+        // A back end's panic must not cost every other end its wake-ups.
+        let call = |it: Arc<dyn Watched>| catch_unwind(AssertUnwindSafe(|| it.on_socket(hung_up)));
+        watched.and_then(|it| it.upgrade()).is_none_or(|it| call(it).unwrap_or(true))
     }
 }

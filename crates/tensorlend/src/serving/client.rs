@@ -32,6 +32,14 @@ pub fn attach(socket: impl AsRef<Path>) -> Result<Attached> {
 }
 
 /// Options for asking a server.
+///
+/// ```no_run
+/// use std::time::Duration;
+///
+/// let attacher = tensorlend::Attacher::new().timeout(Duration::from_secs(30));
+/// let embeddings = attacher.names(["wte.weight"]).attach("/run/gpt2.sock")?.tensors;
+/// # Ok::<(), tensorlend::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Attacher {

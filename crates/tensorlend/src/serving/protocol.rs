@@ -1,4 +1,6 @@
 //! What a client and a server say: one request, and its reply, as JSON payloads.
+//!
+//! A field that is added here, or to `Status`, needs `#[serde(default)]` for older peers.
 
 use std::collections::BTreeMap;
 
