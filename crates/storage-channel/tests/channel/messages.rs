@@ -12,6 +12,7 @@ use crate::peers::*;
 
 tests![
     views_come_back_from_another_process_as_the_same_storage_and_layout,
+    a_send_that_starts_over_counts_each_hold_once,
     payloads_of_every_size_arrive_whole_and_in_order,
     both_sides_see_writes_to_writable_storage_and_neither_can_write_frozen,
     one_message_carries_over_100_000_tensors,
@@ -50,6 +51,27 @@ fn views_come_back_from_another_process_as_the_same_storage_and_layout() {
     let back = next(&end);
     assert_eq!(format!("{back:?}"), format!("{sent:?}"));
     assert!(back.tensors.iter().all(|tensor| tensor.storage().id() == storage.id()));
+}
+
+/// A send lends what it can before it finds that the message needs more.
+fn a_send_that_starts_over_counts_each_hold_once() {
+    let (pool, (here, there)) = (Pool::host(), Options::new().capacity(1).pair().unwrap());
+    let known = || Tensor::from(filled(&pool, KIB, 1));
+    here.send(&known().into()).unwrap();
+    let refused = here.try_send(&known().into());
+    assert!(matches!(refused, Err(Error::Full(_))), "{refused:?}");
+    drop(next(&there));
+
+    let strided = Tensor::strided(filled(&pool, KIB, 2), DType::U8, &[4], &[2], 1).unwrap();
+    let deep = Tensor::new(filled(&pool, KIB, 3), DType::I16, &[2; 5]).unwrap();
+    let new_segment = Tensor::from(filled(&Pool::host(), KIB, 4));
+    let too_many = vec![known(); 7000];
+    for rest in [vec![strided, deep], vec![new_segment], vec![private(vec![5])], too_many] {
+        let sent = Message::new("", [vec![known()], rest, vec![known()]].concat());
+        here.send(&sent).unwrap();
+        assert_eq!(format!("{:?}", next(&there).tensors), format!("{:?}", sent.tensors));
+    }
+    assert_eq!((pool.stats().live_storages, pool.stats().lent_storages), (0, 0));
 }
 
 fn payloads_of_every_size_arrive_whole_and_in_order() {
