@@ -20,7 +20,7 @@ const LEASE_PAUSE: Duration = Duration::from_millis(5);
 
 /// An interpreter that has slept wakes with cold caches, which costs more than a message does, and
 /// its peer takes far longer to answer than a Rust one.
-const SPIN: Duration = Duration::from_micros(200);
+const SPIN: Duration = Duration::from_micros(500);
 
 fn queue_options() -> PyResult<storage_channel::Options> {
     Ok(options(None)?.spin(SPIN))
@@ -108,13 +108,15 @@ impl QueueReceiver {
 
 /// A message that also carries copies of `descriptors`, which only a queue can send.
 #[pyfunction]
+#[pyo3(signature = (kind, payload, tensors=None, descriptors=None))]
 pub fn queue_message(
-    payload: &Bound<'_, PyAny>,
-    tensors: Vec<Bound<'_, PyAny>>,
-    descriptors: Vec<RawFd>,
+    kind: u32,
+    payload: Option<&Bound<'_, PyAny>>,
+    tensors: Option<Vec<Bound<'_, PyAny>>>,
+    descriptors: Option<Vec<RawFd>>,
 ) -> PyResult<Message> {
-    let mut message = Message::new(Some(payload), Some(tensors), 0)?;
-    let copies = descriptors.into_iter().map(|fd| duplicate(fd).map(Arc::new));
+    let mut message = Message::new(payload, tensors, kind)?;
+    let copies = descriptors.into_iter().flatten().map(|fd| duplicate(fd).map(Arc::new));
     message.0.descriptors = copies.collect::<PyResult<_>>()?;
     Ok(message)
 }

@@ -17,7 +17,7 @@ from .. import _devices, _sharing
 
 # The commonest items skip our pickler, whose set-up costs more than they do.
 _PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
-_PLAIN_KIND, _TENSOR_KIND = 256, 257
+_PICKLE_KIND, _PLAIN_KIND, _TENSOR_KIND = 0, 256, 257
 
 Table = dict[type, Any]
 # The tables that were last merged, and the result.
@@ -27,15 +27,15 @@ _merged: tuple[tuple[Table, ...], Table] = (), {}
 def pack(obj: object) -> Message:
     """Pickle `obj`, moving its tensors into memory that can be lent."""
     if type(obj) in _PLAIN_TYPES:
-        return Message(pickle.dumps(obj), kind=_PLAIN_KIND)
+        return _native.queue_message(_PLAIN_KIND, pickle.dumps(obj))
     if type(obj) is torch.Tensor and not obj.requires_grad:
         with _sharing.moving:
             lent = _native.find_or_move(obj)
         if lent is not None:
-            return Message(None, [lent], kind=_TENSOR_KIND)
+            return _native.queue_message(_TENSOR_KIND, None, (lent,))
     with Cargo() as load:
         payload = _dumps(obj)
-        return _native.queue_message(payload, load.tensors, load.descriptors)
+        return _native.queue_message(_PICKLE_KIND, payload, load.tensors, load.descriptors)
 
 
 def unpack(message: Message) -> Any:

@@ -23,15 +23,15 @@ class Connection:
 
     def _receiving(self) -> QueueReceiver:
         """Give the queue end underneath, for whole messages and timeouts."""
-        self._check_is_open()
-        if self._receiver is None:
+        if self.closed or self._receiver is None:
+            self._check_is_open()
             raise OSError("this end of the pipe is write-only")
         return self._receiver
 
     def _sending(self) -> QueueSender:
         """Give the queue end underneath, for whole messages and timeouts."""
-        self._check_is_open()
-        if self._sender is None:
+        if self.closed or self._sender is None:
+            self._check_is_open()
             raise OSError("this end of the pipe is read-only")
         return self._sender
 

@@ -18,6 +18,17 @@ _UNBOUNDED: int = synchronize.SEM_VALUE_MAX  # type: ignore[attr-defined]
 # A process can be killed between ending the last task and saying so.
 _RECHECK = 1.0
 
+# Tells a process from those that it was forked from. `os.getpid` would cost each put a system call.
+_generation = 0
+
+
+def _count_fork() -> None:
+    global _generation
+    _generation += 1
+
+
+os.register_at_fork(after_in_child=_count_fork)
+
 
 class SimpleQueue:
     """`multiprocessing.SimpleQueue`, with tensors lent. `put` waits while it is full."""
@@ -67,7 +78,7 @@ class Queue:
 
     def _outbox(self) -> Outbox:
         """Give this process's outbox. A forked child must not send what waits in its parent's."""
-        process = os.getpid()
+        process = _generation
         if process not in self._outboxes:
             self._outboxes.setdefault(process, Outbox(self._writer, self._reader))
             for ancestor in self._outboxes.keys() - {process}:
