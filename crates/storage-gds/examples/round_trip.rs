@@ -14,8 +14,8 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 fn report(what: &str, transfer: impl FnOnce() -> storage_gds::Result<Transfer>) -> Result<()> {
     let started = Instant::now();
-    let Transfer { path, bytes, reason, .. } = transfer()?;
-    let speed = bytes as f64 / started.elapsed().as_secs_f64() / 1e9;
+    let Transfer { path, nbytes, reason, .. } = transfer()?;
+    let speed = nbytes as f64 / started.elapsed().as_secs_f64() / 1e9;
     println!("{what:<18}{speed:6.2} GB/s  {path}  {}", reason.unwrap_or_default());
     Ok(())
 }

@@ -21,8 +21,8 @@ pub(crate) fn load(device: &str) -> Result<Vec<Transfer>> {
     tensorlend::register_backends()?;
     let model = Loader::new().device(device.parse()?).load("model.safetensors")?;
     assert_eq!(model.tensors["weight"].to_vec::<f32>()?[1025], 1025.0);
-    for Transfer { bytes, path, reason, .. } in &model.transfers {
-        println!("{bytes} bytes by the {path} path {}", reason.as_deref().unwrap_or(""));
+    for Transfer { nbytes, path, reason, .. } in &model.transfers {
+        println!("{nbytes} bytes by the {path} path {}", reason.as_deref().unwrap_or(""));
     }
     Ok(model.transfers)
 }
