@@ -80,12 +80,15 @@ pub(crate) struct Block {
 impl Block {
     #[inline(always)]
     pub fn new(home: Home, offset: usize, len: usize, generation: Generation) -> BlockRef {
-        Recycled::new(|| {
-            let (is_host, host_address) =
-                (home.backing().device.is_host(), home.backing().host_address);
-            let (access, streams) = (Access::default(), Mutex::default());
-            Self { home, offset, len, generation, is_host, host_address, access, streams }
-        })
+        Recycled::new(
+            #[inline(always)]
+            || {
+                let (is_host, host_address) =
+                    (home.backing().device.is_host(), home.backing().host_address);
+                let (access, streams) = (Access::default(), Mutex::default());
+                Self { home, offset, len, generation, is_host, host_address, access, streams }
+            },
+        )
     }
 
     #[inline(always)]

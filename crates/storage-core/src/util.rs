@@ -10,3 +10,14 @@ pub fn zeroed<T: Zeroable>(len: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(len)
         .map_err(|()| Error::os("allocating a buffer", std::io::ErrorKind::OutOfMemory))
 }
+
+/// Pushes what `make` returns. Unlike `push` it makes room first, so that a large value is built in
+/// place: reading one back from the stack stalls on the stores that have just written it.
+#[inline(always)]
+#[allow(unsafe_code, reason = "initialises in place")]
+pub(crate) fn push_with<T>(values: &mut Vec<T>, make: impl FnOnce() -> T) {
+    values.reserve(1);
+    values.spare_capacity_mut()[0].write(make());
+    // SAFETY: the element after the last has just been written.
+    unsafe { values.set_len(values.len() + 1) };
+}

@@ -92,7 +92,7 @@ impl Outbound {
             if !tensor.device().is_host() {
                 return position;
             }
-            let Ok(storage) = Lendable::of(tensor.storage()) else { return position };
+            let Some(storage) = Lendable::try_of(tensor.storage()) else { return position };
             let known = match last {
                 Some((segment, known)) if segment == storage.segment() => known,
                 _ => {

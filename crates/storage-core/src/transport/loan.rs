@@ -1,8 +1,8 @@
 //! The two ends of a lease, and the loans that pass between them.
 
+use std::fmt;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
-use std::{fmt, iter};
 
 use super::{Hint, Reader, Ticket, Writer};
 use crate::backend::Route;
@@ -14,6 +14,7 @@ use crate::ledger::{ColumnMap, LedgerId, Phase, Tenure};
 use crate::process::{Generation, delay_fork};
 use crate::segment::Segment;
 use crate::tensor::Compact;
+use crate::util::push_with;
 use crate::{Device, Error, Result, Sharing, Storage, Tensor};
 
 /// Identifies a segment.
@@ -49,17 +50,24 @@ pub struct Lendable<'a> {
 
 impl<'a> Lendable<'a> {
     /// The storage, or why it cannot be lent.
-    #[inline(always)]
     pub fn of(storage: &'a Storage) -> Result<Self> {
-        let refusal = |reason: &str| Err(Error::NotLendable { reason: reason.into() });
-        let Some((lease, slot)) = storage.block()?.hold() else {
-            return refusal("it is private memory, not from a pool");
+        let reason = match storage.block()?.hold() {
+            None => "it is private memory, not from a pool",
+            Some(_) => "it is shared-writable, but its memory is write-sealed",
         };
+        Self::try_of(storage).ok_or_else(|| Error::not_lendable(reason))
+    }
+
+    /// Like [`Lendable::of`], without the reason.
+    #[inline(always)]
+    pub fn try_of(storage: &'a Storage) -> Option<Self> {
+        let block = storage.block().ok()?;
+        let (lease, slot) = block.hold()?;
         let (segment, loan) = (&*lease.segment, Loan::of(storage, slot));
         if loan.sharing == Sharing::Writable && is_write_sealed(segment) {
-            return refusal("it is shared-writable, but its memory is write-sealed");
+            return None;
         }
-        Ok(Self { segment, loan, is_owners: storage.any_block().is_owners() })
+        Some(Self { segment, loan, is_owners: block.is_owners() })
     }
 
     /// The segment that it lies in.
@@ -328,9 +336,11 @@ impl Intake {
     pub fn try_accept(&self, loan: Loan, view: Compact, tensors: &mut Vec<Tensor>) -> Option<()> {
         let is_sound = self.generation.is_current() && loan.lies_in(&self.lease.segment);
         let strides = view.fit(loan.len).filter(|_| is_sound)?;
-        // Unlike `push`, this makes room first, and so writes the tensor in place.
-        tensors
-            .extend(iter::once_with(|| Tensor::fitted(self.accept_checked(loan), view, strides)));
+        push_with(
+            tensors,
+            #[inline(always)]
+            || Tensor::fitted(self.accept_checked(loan), view, strides),
+        );
         Some(())
     }
 
