@@ -2,10 +2,14 @@
 
 mod fork;
 mod local;
+mod open_once;
+mod start_once;
 mod timer;
 
 pub use fork::{ForkDelay, ForkHook, Generation, Registration, delay_fork, on_fork};
 pub use local::{LocalFd, PerProcess};
+pub use open_once::{Open, OpenOnce};
+pub use start_once::StartOnce;
 pub use timer::{Backoff, schedule};
 
 pub(crate) use fork::wait_out_fork;
