@@ -107,12 +107,6 @@ impl Block {
         }
     }
 
-    /// Whether the pool that will reuse the bytes is in this process, and waits for this block.
-    #[inline]
-    pub fn is_owners(&self) -> bool {
-        matches!(self.home, Home::Pooled(_)) && self.generation.is_current()
-    }
-
     #[inline]
     pub fn backing(&self) -> &Backing {
         self.home.backing()

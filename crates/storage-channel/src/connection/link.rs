@@ -174,9 +174,10 @@ impl Link {
     /// Sends a control packet, now or as soon as the socket has room.
     pub fn post(&self, packet: &Packet<'_>, descriptors: Vec<OwnedFd>) {
         let mut outbox = lock(&self.outbox);
-        // Any packet makes the peer look at its ring.
-        if outbox.is_empty() || *packet != Packet::Nudge {
-            outbox.push_back((packet.to_bytes(), descriptors));
+        let bytes = packet.to_bytes();
+        // A peer that reads no packets must not make nudges pile up.
+        if *packet != Packet::Nudge || outbox.back().is_none_or(|(last, _)| *last != bytes) {
+            outbox.push_back((bytes, descriptors));
         }
         drop(outbox);
         if self.flush().is_err() {

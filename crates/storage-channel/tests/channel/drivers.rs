@@ -2,13 +2,14 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
+use std::time::Duration;
 
 use storage_channel::{Connection, Error, Limit, Message, Options, STAGED_ROUTE, queue};
-use storage_core::{Device, Error as CoreError, Pool, Stream};
+use storage_core::{Device, Error as CoreError, Pool, Stream, Tensor};
 use test_support::census::{MemoryWatch, this_process};
 use test_support::*;
 
-use crate::faulty_device::{self as faulty, IS_BUSY, LONGEST_WRITE, REFUSES_IMPORTS};
+use crate::faulty_device::{self as faulty, IS_BUSY, LINGERS, LONGEST_WRITE, REFUSES_IMPORTS};
 use crate::peers::*;
 
 tests![
@@ -20,6 +21,8 @@ tests![
     a_staged_copy_that_the_peer_could_never_hold_is_refused_at_once,
     a_receive_times_out_behind_work_that_it_cannot_order_and_gets_the_message_later,
     a_stream_that_never_finishes_keeps_its_block_but_not_the_idle_timer,
+    short_waits_add_up_to_the_delay_after_a_holders_death,
+    a_borrower_that_let_go_before_it_died_delays_nothing,
 ];
 
 /// A connection whose first message has come, and whose second brings a segment that is refused.
@@ -144,4 +147,35 @@ fn a_stream_that_never_finishes_keeps_its_block_but_not_the_idle_timer() {
     assert!(device.stats().live_bytes + device.stats().lent_bytes > 0);
     IS_BUSY.store(false, SeqCst);
     eventually("the block is back", || device.stats().live_bytes + device.stats().lent_bytes == 0);
+}
+
+/// A tensor whose only borrower has been killed, and has perhaps dropped it first.
+fn lent_to_the_dead(was_dropped: bool) -> Tensor {
+    LINGERS.store(true, SeqCst);
+    let tensor = faulty::tensor(&faulty::pool(), KIB, 1);
+    let (mut borrower, end) = peer(|parent| {
+        let (_pool, end) = (faulty::pool(), take_end(&parent));
+        let message = next(&end);
+        parent.on("hold", || ());
+        parent.on("drop", move || drop(message));
+        parent.linger();
+    });
+    lend(&end, &tensor.clone().into());
+    borrower.ask("hold");
+    if was_dropped {
+        borrower.ask("drop");
+    }
+    borrower.kill();
+    tensor
+}
+
+fn short_waits_add_up_to_the_delay_after_a_holders_death() {
+    let tensor = lent_to_the_dead(false);
+    let is_released = || tensor.storage().wait_until_released(Duration::ZERO).unwrap();
+    assert!(!is_released());
+    eventually("the delay has passed", is_released);
+}
+
+fn a_borrower_that_let_go_before_it_died_delays_nothing() {
+    assert!(lent_to_the_dead(true).storage().wait_until_released(Duration::ZERO).unwrap());
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
 
 use storage_core::backend::{self, Backend, DeviceInfo, Event, Exported, Memory, Route};
 use storage_core::host::SharedMemory;
@@ -16,6 +17,9 @@ pub static REFUSES_IMPORTS: AtomicBool = AtomicBool::new(false);
 pub static LONGEST_WRITE: AtomicUsize = AtomicUsize::new(usize::MAX);
 /// While this is set, no event is done and no stream can be waited for.
 pub static IS_BUSY: AtomicBool = AtomicBool::new(false);
+
+/// While this is set, a dead holder's work is said to run on for half a second.
+pub static LINGERS: AtomicBool = AtomicBool::new(false);
 
 /// Registers the device.
 pub fn pool() -> Pool {
@@ -55,6 +59,10 @@ impl Backend for Faulty {
 
     fn allocate(&self, _: Device, len: usize, _: Option<&str>) -> Result<Box<dyn Memory>> {
         Ok(Box::new(Allocation(SharedMemory::create(len)?)))
+    }
+
+    fn dead_holder_delay(&self) -> Duration {
+        Duration::from_millis(if LINGERS.load(SeqCst) { 500 } else { 0 })
     }
 
     fn synchronize(&self, _: Device, _: Stream) -> Result<()> {

@@ -82,19 +82,13 @@ impl Row {
     /// Call after counting a hold in `column`, while still holding the slot elsewhere.
     #[inline]
     pub fn announce(&self, column: u32) {
-        self.mark(column);
-        // Release: a scan that starts after this sees the new count and its bit.
-        self.moves.fetch_add(1, Release);
-    }
-
-    /// In place of `announce` for the owner's own hold, which ends before any scan for reuse.
-    #[inline]
-    pub fn mark(&self, column: u32) {
         // No bit is cleared while the caller holds the slot.
         let bit = 1 << (column % 64);
         if self.columns.load(Relaxed) & bit == 0 {
             self.columns.fetch_or(bit, Relaxed);
         }
+        // Release: a scan that starts after this sees the new count and its bit.
+        self.moves.fetch_add(1, Release);
     }
 
     /// For the owner, once it has no hold: whether the slot never left this process.

@@ -4,9 +4,11 @@
 //! locked by its sender, so that a column is not claimed again while late grants can land in it.
 #![allow(unsafe_code, reason = "rustix has no open-file-description locks")]
 
+use std::collections::BTreeMap;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::fs::{self, FallocateFlags};
 
@@ -37,6 +39,8 @@ pub(crate) struct Ledger {
     layout: Layout,
     header: HeaderMap,
     pub(super) dead_holder_delay: Duration,
+    /// Dead columns that are waiting out that delay. Only the owner's process locks it.
+    pub(super) dying: Mutex<BTreeMap<u32, (Tenure, Instant)>>,
 }
 
 /// A column that `fd` has just locked and cleared.
@@ -72,7 +76,14 @@ impl Ledger {
 
     fn over(fd: OwnedFd, layout: Layout, dead_holder_delay: Duration) -> Result<Self> {
         let header = HeaderMap::new(fd.as_fd(), layout)?;
-        Ok(Self { id: LedgerId::of(fd.as_fd())?, fd: Some(fd), layout, header, dead_holder_delay })
+        Ok(Self {
+            id: LedgerId::of(fd.as_fd())?,
+            fd: Some(fd),
+            layout,
+            header,
+            dead_holder_delay,
+            dying: Mutex::default(),
+        })
     }
 
     #[inline]

@@ -74,8 +74,7 @@ fn race(peer: fn(&Table), owner: fn(&Table), after: fn(&Table)) {
     loom::model(move || {
         let table = Arc::new(Table::default());
         table.claim(2, Phase::Open);
-        table.at(2).grant();
-        table.row.mark(2);
+        table.lend_to(2);
         let theirs = table.clone();
         let peer = thread::spawn(move || peer(&theirs));
         owner(&table);

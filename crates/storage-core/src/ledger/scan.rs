@@ -1,12 +1,15 @@
 //! Finding out who still holds a slot.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use crate::faults::Step;
+use crate::process::lock;
 
 use super::counts::{self, Cell, Columns, Phase, Tenure, Verdict};
 use super::{ColumnMap, Ledger};
+
+const ALWAYS_MAPPED: u32 = 32;
 
 /// Reads one ledger's columns, mapping each when it is first needed.
 #[derive(Default)]
@@ -14,8 +17,6 @@ pub(crate) struct Scanner {
     maps: Vec<Option<ColumnMap>>,
     /// Columns found holding a slot during `is_held_by_the_living`, already asked about.
     asked: BTreeSet<u32>,
-    /// Dead columns that are waiting out their back end's delay.
-    dying: BTreeMap<u32, (Tenure, Instant)>,
     /// By slot, the column last found holding it, where that takes a search.
     last_holders: Vec<u16>,
 }
@@ -38,7 +39,7 @@ impl Scanner {
         loop {
             match self.scan(ledger, slot, but) {
                 Verdict::Free => return false,
-                Verdict::HeldBy(column) if self.asked.insert(column) => self.reap(ledger, column),
+                Verdict::HeldBy(column) if self.asked.insert(column) => Self::reap(ledger, column),
                 Verdict::HeldBy(_) | Verdict::Moved => return true,
             }
         }
@@ -55,26 +56,27 @@ impl Scanner {
 
     /// Frees dead columns where a claim will not take them over, since it would have to wait out
     /// the delay. No scan meets those that hold nothing.
-    pub fn reap_delayed(&mut self, ledger: &Ledger) {
+    pub fn reap_delayed(ledger: &Ledger) {
         if !ledger.dead_holder_delay.is_zero() {
             let is_claimed = |&column: &u32| ledger.state(column).get().phase() != Phase::Free;
-            (1..ledger.column_count()).filter(is_claimed).for_each(|it| self.reap(ledger, it));
+            (1..ledger.column_count()).filter(is_claimed).for_each(|it| Self::reap(ledger, it));
         }
     }
 
-    fn reap(&mut self, ledger: &Ledger, column: u32) {
+    fn reap(ledger: &Ledger, column: u32) {
         // Read before asking: if the column is claimed in between, `advance` fails.
         let tenure = ledger.state(column).get();
         if ledger.is_leased(column) {
             return;
         }
-        let noticed = self.dying.get(&column).filter(|(dead, _)| *dead == tenure);
+        let mut dying = lock(&ledger.dying);
+        let noticed = dying.get(&column).filter(|(dead, _)| *dead == tenure);
         let since = noticed.map_or_else(Instant::now, |&(_, since)| since);
         if since.elapsed() < ledger.dead_holder_delay {
-            self.dying.insert(column, (tenure, since));
+            dying.insert(column, (tenure, since));
             return;
         }
-        self.dying.remove(&column);
+        dying.remove(&column);
         Step::DeathNoticed.reached();
         ledger.state(column).advance(tenure, Phase::Free);
     }
@@ -135,8 +137,9 @@ impl Columns for Slot<'_> {
 
 #[cold]
 fn map_column(ledger: &Ledger, maps: &mut Vec<Option<ColumnMap>>, column: u32) {
-    // Any peer can mark every column as claimed, and mappings are limited per process.
-    if !ledger.is_leased(column) {
+    // Any peer can mark every column as claimed, and mappings are limited per process. So a
+    // high column that is dead counts as holding until it is reaped.
+    if column >= ALWAYS_MAPPED && !ledger.is_leased(column) {
         return;
     }
     maps.resize_with(maps.len().max(column as usize + 1), || None);

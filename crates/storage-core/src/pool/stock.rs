@@ -13,7 +13,7 @@ use super::shelf::{CHUNK, Shelf, Span};
 use crate::backend::Memory;
 use crate::faults::{Fault, Step};
 use crate::host::SharedMemory;
-use crate::ledger::MAX_SLOTS;
+use crate::ledger::{MAX_SLOTS, Scanner};
 use crate::segment::Backing;
 use crate::{Error, Result};
 
@@ -283,9 +283,7 @@ impl Stock {
 
     /// Gives back what has been idle since before tick `before`.
     fn release_idle(&mut self, before: u64) {
-        for Shelf { lease, scanner, .. } in self.shelves.iter_mut().flatten() {
-            scanner.reap_delayed(lease.ledger());
-        }
+        self.shelves().for_each(|(_, shelf)| Scanner::reap_delayed(shelf.lease.ledger()));
         self.sweep(usize::MAX);
         let is_unused = |shelf: &Shelf| shelf.is_empty() && !shelf.has_idle_memory(before);
         // Discard first: a stopped receiver's mapping would keep a retired segment's pages.

@@ -44,7 +44,7 @@ impl Compact {
             step = step.checked_mul(shape[at].max(1))?;
         }
         let bits = isize::try_from(step.checked_mul(dtype.bits())?).ok()?.unsigned_abs();
-        let fits = rank <= INLINE_RANK && (bits.div_ceil(8) <= size || shape.contains(&0));
+        let fits = rank <= INLINE_RANK && (bits.div_ceil(8) <= size || shape[..rank].contains(&0));
         fits.then_some(strides)
     }
 }

@@ -37,7 +37,7 @@ pub fn dies_with_exporter(storage: &Storage) -> bool {
 /// The segment and slot of a storage that is to be lent.
 #[inline]
 pub(crate) fn held_in(storage: &Storage) -> Result<(&Segment, u32)> {
-    Lendable::of(storage).map(|Lendable { segment, loan, .. }| (segment, loan.slot))
+    Lendable::of(storage).map(|Lendable { segment, loan }| (segment, loan.slot))
 }
 
 /// A storage that has been found fit to lend.
@@ -45,7 +45,6 @@ pub(crate) fn held_in(storage: &Storage) -> Result<(&Segment, u32)> {
 pub struct Lendable<'a> {
     segment: &'a Segment,
     loan: Loan,
-    is_owners: bool,
 }
 
 impl<'a> Lendable<'a> {
@@ -61,13 +60,12 @@ impl<'a> Lendable<'a> {
     /// Like [`Lendable::of`], without the reason.
     #[inline(always)]
     pub fn try_of(storage: &'a Storage) -> Option<Self> {
-        let block = storage.block().ok()?;
-        let (lease, slot) = block.hold()?;
+        let (lease, slot) = storage.block().ok()?.hold()?;
         let (segment, loan) = (&*lease.segment, Loan::of(storage, slot));
         if loan.sharing == Sharing::Writable && is_write_sealed(segment) {
             return None;
         }
-        Some(Self { segment, loan, is_owners: block.is_owners() })
+        Some(Self { segment, loan })
     }
 
     /// The segment that it lies in.
@@ -244,19 +242,14 @@ impl Grant {
     /// Like [`Grant::lend`], without the reason.
     #[inline(always)]
     pub fn try_lend(&mut self, storage: Lendable<'_>) -> Option<Loan> {
-        let Lendable { segment, loan, is_owners } = storage;
+        let Lendable { segment, loan } = storage;
         let is_ours = segment.ledger.id == self.segment.0 && loan.slot < self.slots;
         if !is_ours || !self.generation.is_current() {
             return None;
         }
         self.map.cell(loan.slot).grant();
         Step::Granted.reached();
-        let row = segment.ledger.row(loan.slot);
-        if is_owners {
-            row.mark(self.column)
-        } else {
-            row.announce(self.column)
-        }
+        segment.ledger.row(loan.slot).announce(self.column);
         Some(loan)
     }
 
