@@ -39,7 +39,7 @@ impl<H: Adoption> Adopter for Driver<H> {
         let find = |hooks: &H| unsafe { hooks.adopt(device, address, len) };
         let Adopted { allocation, size, offset } = self.call_on(device, "adopt", find)?;
         let mut whole = Whole::new(&self, device, size, allocation, H::disown);
-        whole.companion = Some(owner);
+        whole.owner = Some(owner);
         Error::check_bounds(offset, len, size)
             .map_err(|error| Error::backend(&self.label, "adopt", error))?;
         let all = DeviceMemory::new(Arc::new(whole));

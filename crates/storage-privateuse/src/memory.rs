@@ -4,6 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use storage_core::backend::{Exported, Memory};
+use storage_core::process::Open;
 use storage_core::{Error, Result};
 
 use crate::Hooks;
@@ -20,7 +21,7 @@ pub(crate) struct Whole<H: Hooks> {
     allocation: Option<H::Allocation>,
     release: Release<H>,
     /// Dropped after the allocation has been given back.
-    pub companion: Option<Box<dyn Send + Sync>>,
+    pub owner: Option<Box<dyn Send + Sync>>,
 }
 
 impl<H: Hooks> Whole<H> {
@@ -32,7 +33,7 @@ impl<H: Hooks> Whole<H> {
         release: Release<H>,
     ) -> Self {
         let (driver, allocation) = (driver.clone(), Some(allocation));
-        Self { driver, device, size, allocation, release, companion: None }
+        Self { driver, device, size, allocation, release, owner: None }
     }
 
     pub fn allocation(&self) -> &H::Allocation {
@@ -60,9 +61,14 @@ pub(crate) enum Origin {
     Shed,
 }
 
+/// An import's device, and the vendor's bytes for it.
+pub(crate) type ImportName = (u32, Vec<u8>);
+
 /// A range of an allocation: all of it, unless it was adopted.
 pub(crate) struct DeviceMemory<H: Hooks> {
     pub whole: Arc<Whole<H>>,
+    /// For an import that ranges share. It goes after `whole`, as fields do, and so closes it.
+    pub _listing: Option<Arc<Open<ImportName, Arc<Whole<H>>>>>,
     pub offset: usize,
     pub size: usize,
     pub origin: Origin,
@@ -79,6 +85,7 @@ impl<H: Hooks> DeviceMemory<H> {
             offset: 0,
             size: whole.size,
             whole,
+            _listing: None,
             origin: Origin::Own,
             is_adopted: false,
             is_exportable: false,

@@ -3,29 +3,26 @@
 //! An export's bytes are the allocation's size, the range's offset in it, whether it was adopted,
 //! and then the vendor's own bytes.
 
-use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 
 use storage_core::backend::{Event, Exported, Memory, Route};
-use storage_core::process::{Backoff, lock};
+use storage_core::process::OpenOnce;
 use storage_core::transport::{Reader, Writer};
 use storage_core::{Device, Error, Result};
 
+use crate::Ipc;
 use crate::driver::Driver;
 use crate::events::Signaller;
-use crate::memory::{DeviceMemory, Origin, Whole};
-use crate::{Hooks, Ipc};
-
-/// Imports that several adopted ranges may share, by device and the vendor's bytes.
-type SharedImports<H> = Arc<Mutex<BTreeMap<(u32, Vec<u8>), Weak<Whole<H>>>>>;
+use crate::memory::{DeviceMemory, ImportName, Origin, Whole};
 
 pub(crate) struct IpcRoute<H: Ipc> {
     driver: Arc<Driver<H>>,
     name: String,
     outlives_exporter: bool,
     binds_importer: bool,
-    shared_imports: SharedImports<H>,
+    /// Several adopted ranges may lie in one allocation.
+    shared_imports: Arc<OpenOnce<ImportName, Arc<Whole<H>>>>,
     signaller: Option<Arc<dyn Signaller>>,
 }
 
@@ -54,45 +51,10 @@ impl<H: Ipc> IpcRoute<H> {
         }
     }
 
-    fn open(&self, device: u32, size: usize, exported: Exported) -> Result<Whole<H>> {
+    fn open(&self, device: u32, size: usize, exported: Exported) -> Result<Arc<Whole<H>>> {
         let import = |hooks: &H| hooks.import(device, size, exported);
         let allocation = self.driver.call_on(device, "import", import)?;
-        Ok(Whole::new(&self.driver, device, size, allocation, H::close))
-    }
-
-    /// Some drivers refuse to open an allocation twice, and adopted ranges may be parts of one.
-    fn open_once(&self, device: u32, size: usize, exported: Exported) -> Result<Arc<Whole<H>>> {
-        self.driver.devices()?;
-        let (key, mut pauses) = ((device, exported.bytes.clone()), Backoff::default());
-        loop {
-            let mut imports = lock(&self.shared_imports);
-            match imports.get(&key).map(Weak::upgrade) {
-                Some(Some(whole)) => return Ok(whole),
-                // Another thread is closing it.
-                Some(None) => drop(imports),
-                None => {
-                    let mut whole = self.open(device, size, exported)?;
-                    let entry = Entry { imports: self.shared_imports.clone(), key: key.clone() };
-                    whole.companion = Some(Box::new(entry));
-                    let whole = Arc::new(whole);
-                    imports.insert(key, Arc::downgrade(&whole));
-                    return Ok(whole);
-                }
-            }
-            pauses.sleep(None);
-        }
-    }
-}
-
-/// Takes a shared import off the list once it has been closed.
-struct Entry<H: Hooks> {
-    imports: SharedImports<H>,
-    key: (u32, Vec<u8>),
-}
-
-impl<H: Hooks> Drop for Entry<H> {
-    fn drop(&mut self) {
-        lock(&self.imports).remove(&self.key);
+        Ok(Arc::new(Whole::new(&self.driver, device, size, allocation, H::close)))
     }
 }
 
@@ -149,20 +111,28 @@ impl<H: Ipc> Route for IpcRoute<H> {
             true => Origin::Bound,
             false => Origin::Forwardable(duplicate(&vendors)?),
         };
-        let whole = match is_adopted && vendors.descriptors.is_empty() {
-            true => self.open_once(device.index(), whole_size, vendors)?,
-            false => Arc::new(self.open(device.index(), whole_size, vendors)?),
+        let index = device.index();
+        let (whole, listing) = if is_adopted && vendors.descriptors.is_empty() {
+            // In a forked child this fails before a lock is taken.
+            self.driver.devices()?;
+            let name = (index, vendors.bytes.clone());
+            let listing =
+                self.shared_imports.get(name, || self.open(index, whole_size, vendors))?;
+            (Arc::clone(&**listing), Some(listing))
+        } else {
+            (self.open(index, whole_size, vendors)?, None)
         };
+        let memory = DeviceMemory { _listing: listing, ..DeviceMemory::new(whole) };
         // A shared import was made for an earlier description, which may have given another size.
-        check_fit(whole.size)?;
+        check_fit(memory.size)?;
         Ok(Box::new(DeviceMemory {
-            whole,
             offset,
             size,
             origin,
             is_adopted,
             is_exportable: true,
             outlives_exporter: self.outlives_exporter && !is_adopted,
+            ..memory
         }))
     }
 

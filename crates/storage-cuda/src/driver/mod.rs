@@ -26,14 +26,12 @@ mod table;
 mod vmm;
 
 use std::ffi::OsString;
-use std::sync::OnceLock;
 use std::{env, error};
 
 use cudarc::driver::sys::CUresult;
 use libloading::Library;
-use once_cell::race::OnceBox;
 use storage_core::Error;
-use storage_core::process::Generation;
+use storage_core::process::{Generation, StartOnce};
 
 pub use context::CurrentContext;
 pub(crate) use context::{Context, Hardware};
@@ -63,17 +61,9 @@ pub(crate) struct Driver {
 impl Driver {
     /// The driver, which the first call loads and initialises.
     pub fn get() -> Result<&'static Self, Error> {
-        type Start = (Generation, OnceLock<Result<Driver, String>>);
-        static START: OnceBox<Start> = OnceBox::new();
-        let (generation, outcome) =
-            START.get_or_init(|| Box::new((Generation::current(), OnceLock::new())));
-        // A child must not wait for a start that one of its parent's threads was making.
-        let is_ours = generation.is_current();
-        match if is_ours { Some(outcome.get_or_init(Self::start)) } else { outcome.get() } {
-            Some(Err(reason)) => Err(Error::unavailable(NAME, reason)),
-            Some(Ok(driver)) if is_ours => Ok(driver),
-            _ => Err(Fault::Forked.into()),
-        }
+        static DRIVER: StartOnce<Driver> = StartOnce::new();
+        let outcome = DRIVER.get(Self::start).ok_or(Fault::Forked)?;
+        outcome.map_err(|reason| Error::unavailable(NAME, reason))
     }
 
     fn start() -> Result<Self, String> {

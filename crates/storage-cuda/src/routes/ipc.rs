@@ -1,12 +1,11 @@
 //! `cuda-ipc`: a legacy handle names a whole allocation, and an offset the range in it.
 
-use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
-use std::sync::{Condvar, Mutex, PoisonError};
+use std::sync::{Arc, LazyLock};
 
 use once_cell::sync::OnceCell;
 use storage_core::backend::{Exported, Memory};
-use storage_core::process::lock;
+use storage_core::process::{Open, OpenOnce};
 use storage_core::transport::{Reader, Writer};
 use storage_core::{Error, Result};
 
@@ -118,47 +117,13 @@ pub(super) fn trial(gpu: &'static Gpu) -> Result<Outlook> {
     Ok(if gpu.is_integrated() { Outlook::Doubtful } else { Outlook::Good })
 }
 
-/// The allocations that are open, with their users. Some drivers refuse a second open, and several
-/// adopted ranges may lie in one allocation. An entry without a mapping is being closed.
-static OPEN: Mutex<BTreeMap<IpcHandle, Option<(IpcMapping, usize)>>> = Mutex::new(BTreeMap::new());
-static CLOSED: Condvar = Condvar::new();
+/// Several adopted ranges may lie in one allocation.
+static OPEN: LazyLock<Arc<OpenOnce<IpcHandle, IpcMapping>>> = LazyLock::new(Arc::default);
 
-/// One user of an entry in [`OPEN`]. The hold goes after the close, as fields do.
+/// The hold goes after the close, as fields do.
 struct User {
+    mapping: Arc<Open<IpcHandle, IpcMapping>>,
     name: Name,
-}
-
-impl User {
-    /// Returns the allocation's address too.
-    fn open(gpu: &Gpu, name: Name) -> Result<(Self, u64)> {
-        let context = gpu.context()?;
-        let is_closing = |open: &mut BTreeMap<_, _>| matches!(open.get(&name.handle), Some(None));
-        let mut open =
-            CLOSED.wait_while(lock(&OPEN), is_closing).unwrap_or_else(PoisonError::into_inner);
-        let (mapping, users) = match open.remove(&name.handle).flatten() {
-            Some(known) => known,
-            None => (context.open_allocation(name.handle)?, 0),
-        };
-        let address = mapping.address;
-        open.insert(name.handle, Some((mapping, users + 1)));
-        Ok((Self { name }, address))
-    }
-}
-
-impl Drop for User {
-    fn drop(&mut self) {
-        let is_last = |(_, users): &mut (IpcMapping, usize)| {
-            *users -= 1;
-            *users == 0
-        };
-        let last = lock(&OPEN).get_mut(&self.name.handle).and_then(|entry| entry.take_if(is_last));
-        if let Some(last) = last {
-            // The close can wait for the device, so other handles must not wait for it.
-            drop(last);
-            lock(&OPEN).remove(&self.name.handle);
-            CLOSED.notify_all();
-        }
-    }
 }
 
 /// Memory of another process.
@@ -193,9 +158,11 @@ pub(super) fn import(
     reader.finish()?;
     let hold = Hold::from_peer(hold)?;
     check_exporter(&hold)?;
-    let (user, base) = User::open(gpu, Name { handle, offset, hold })?;
-    let opened = Opened(Deferred::new(user));
-    let room = gpu.context()?.allocation_around(base)?.end.saturating_sub(base);
+    let context = gpu.context()?;
+    let mapping = OPEN.get(handle, || Ok(context.open_allocation(handle)?))?;
+    let opened = Opened(Deferred::new(User { mapping, name: Name { handle, offset, hold } }));
+    let base = opened.0.mapping.address;
+    let room = context.allocation_around(base)?.end.saturating_sub(base);
     if offset.checked_add(size as u64).is_none_or(|end| end > room) {
         let reason = format!("{size} bytes at offset {offset} of an allocation of {room}");
         return Err(Error::malformed("CUDA handle", reason));

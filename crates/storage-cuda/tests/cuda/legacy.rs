@@ -13,6 +13,7 @@ use test_support::{MIB, assert_fails, eventually, spawn, tests};
 use crate::rig::{self, LEN, calls, cuda, gpu};
 
 tests![
+    no_legacy_handle_is_opened_until_a_storage_needs_one,
     ranges_of_one_allocation_open_it_once,
     memory_of_a_killed_exporter_is_an_error,
     a_broken_handle_is_an_error,
@@ -117,4 +118,29 @@ fn an_address_of_another_gpu_or_the_host_is_refused() {
     let adopt = |device, address| unsafe { storage_cuda::adopt(device, address, LEN, ()) };
     assert_fails!(adopt(other, rig::address(&storage)), Error::Invalid { .. }, "on GPU 0");
     assert_fails!(adopt(cuda(), host.as_ptr() as u64), Error::Invalid { .. }, "does not know");
+}
+
+/// A probe of that route would be undefined behaviour here, if its sender died during the read.
+fn no_legacy_handle_is_opened_until_a_storage_needs_one() {
+    let (connection, sender) = rig::connect(Options::new(), |parent| {
+        let connection = rig::join(&parent);
+        let queue = Options::new().open_queue_sender(parent.recv().1.remove(0)).unwrap();
+        for route in [VMM_ROUTE, IPC_ROUTE] {
+            parent.expect(route);
+            let storage = rig::holding(&Pool::builder(cuda()).route(route).build().unwrap(), 1);
+            rig::send(&connection, &storage);
+            queue.send(&storage_core::Tensor::from(storage).into()).unwrap();
+        }
+        parent.linger();
+    });
+    storage_cuda::register().unwrap();
+    let (producer, consumer) = storage_channel::queue().unwrap();
+    sender.send(b"queue", &[std::os::fd::AsFd::as_fd(&producer).try_clone_to_owned().unwrap()]);
+    for route in [VMM_ROUTE, IPC_ROUTE] {
+        assert_eq!(calls(&["cuIpcOpenMemHandle_v2"]), 0);
+        sender.say(route);
+        assert_eq!(rig::receive(&connection).route(), Some(route));
+        let message = consumer.recv_timeout(test_support::LONG).unwrap();
+        assert_eq!(message.tensors[0].storage().route(), Some(route));
+    }
 }

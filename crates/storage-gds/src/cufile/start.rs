@@ -2,14 +2,14 @@
 
 use std::ffi::c_char;
 use std::fs::File;
+use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicPtr, AtomicU32};
-use std::sync::{OnceLock, mpsc};
+use std::sync::mpsc;
 use std::time::Duration;
-use std::{env, process, ptr, thread};
+use std::{env, ptr, thread};
 
 use libloading::Library;
-use storage_core::process::Generation;
+use storage_core::process::{Generation, StartOnce};
 
 use super::locate::function;
 use super::{CuFile, Statistics, Status, locate};
@@ -20,16 +20,10 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 impl CuFile {
     /// The running library, or why there is none. The first call's outcome stands.
     pub fn get() -> Result<&'static Self, &'static str> {
-        static STARTER: AtomicU32 = AtomicU32::new(0);
-        static STARTED: OnceLock<Result<CuFile, String>> = OnceLock::new();
-        // A child must not wait for a start that was under way in its parent.
-        let starter = STARTER.compare_exchange(0, process::id(), SeqCst, SeqCst);
-        let is_child = starter.is_err_and(|starter| starter != process::id());
-        match if is_child { STARTED.get() } else { Some(STARTED.get_or_init(start_in_time)) } {
-            Some(Ok(library)) if !library.is_inherited() => Ok(library),
-            Some(Err(reason)) => Err(reason),
-            _ => Err("it was started before this process was forked; use spawn or forkserver"),
-        }
+        const FORKED: &str =
+            "it was started before this process was forked; use spawn or forkserver";
+        static LIBRARY: StartOnce<CuFile> = StartOnce::new();
+        LIBRARY.get(start_in_time).unwrap_or(Err(FORKED))
     }
 }
 

@@ -64,12 +64,12 @@ pub unsafe fn load_plugin(path: impl AsRef<Path>) -> Result<Plugin> {
     // RTLD_NOW makes a symbol that the library lacks an error here, and not an abort later.
     // SAFETY: the caller's promise.
     let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) }
-        .map_err(|cause| failed("dlopen", &cause))?;
+        .map_err(|cause| failed("dlopen", &reason_of(&cause)))?;
     // Never unloaded: its constructors may have started threads.
     let library = std::mem::ManuallyDrop::new(library);
     // SAFETY: the header gives the symbol this type.
     let entry = unsafe { library.get::<unsafe extern "C" fn() -> *const Table>(ENTRY.as_bytes()) }
-        .map_err(|cause| failed(&format!("finding {ENTRY}"), &cause))?;
+        .map_err(|cause| failed(&format!("finding {ENTRY}"), &reason_of(&cause)))?;
     // SAFETY: the caller's promise.
     let address = unsafe { entry() };
     // SAFETY: the entry point gives null or a table.
@@ -88,6 +88,11 @@ pub unsafe fn load_plugin(path: impl AsRef<Path>) -> Result<Plugin> {
     let plugin = Plugin { name, path: absolute.unwrap_or_else(|| path.into()) };
     loaded.push((address.addr(), plugin.clone()));
     Ok(plugin)
+}
+
+/// The dynamic loader's own words.
+fn reason_of(error: &libloading::Error) -> String {
+    std::error::Error::source(error).unwrap_or(error).to_string()
 }
 
 /// # Safety
