@@ -45,6 +45,10 @@ enum Task {
     },
     /// Prints the steps of `ci` as a JSON list.
     Matrix,
+    /// Installs now the Python environments and toolchains that the steps would install later.
+    Fetch,
+    /// Records the public API in ci/api, and refuses to record a break.
+    Api(steps::api::Options),
     /// Times tensorlend beside its peers, in one run.
     Bench(bench::Options),
     /// Kills processes at random under load.
@@ -95,6 +99,8 @@ fn main() -> Result<()> {
             println!("{}", serde_json::to_string(&steps::names(steps::all()))?);
             Ok(())
         }
+        Task::Fetch => steps::fetch(&workspace),
+        Task::Api(options) => steps::api::record(&workspace, &options),
         Task::Bench(options) => bench::run(&workspace, &options),
         Task::Chaos { arguments } => {
             let mut chaos = workspace.cargo("run --release --package tensorlend-chaos");

@@ -102,18 +102,34 @@ const TEST_FEATURE: &str = "fault-injection";
 
 fn items(json: &Path) -> Result<BTreeSet<String>> {
     let api = public_api::Builder::from_rustdoc_json(json).omit_blanket_impls(true).build()?;
+    let own = json.file_stem().unwrap_or_default().to_string_lossy();
     let json: Value = serde_json::from_slice(&fs::read(json)?)?;
     let mut lines = BTreeSet::new();
     for item in api.items() {
-        let line = item.to_string();
+        let line = without_foreign_modules(&item.to_string(), &own);
         if let Some(parts) = closed_set(&json["index"], item.id().0) {
             lines.insert(format!("{line} has exactly: {}", parts.join(", ")));
         }
         // Losing a marker is a break, and gaining one is not.
         let is_promise = !line.starts_with("impl") || !line.contains(" !core::");
-        lines.extend((is_promise && !line.contains("marker::Freeze")).then_some(line));
+        lines.extend((is_promise && !line.contains("core::Freeze")).then_some(line));
     }
     Ok(lines)
+}
+
+/// Another crate's type is known by the private module that defines it, and moving it is no break.
+fn without_foreign_modules(line: &str, own: &str) -> String {
+    let shorten = |word: &str| {
+        let root = word.split("::").next().filter(|root| *root != own);
+        let name = word
+            .match_indices("::")
+            .map(|(at, _)| &word[at..])
+            .find(|rest| rest[2..].starts_with(char::is_uppercase));
+        root.zip(name).map_or_else(|| word.into(), |(root, name)| format!("{root}{name}"))
+    };
+    line.split_inclusive(|c: char| !c.is_alphanumeric() && c != '_' && c != ':')
+        .map(shorten)
+        .collect()
 }
 
 /// What an implementation, a match or a literal of the item has to name.
@@ -137,4 +153,32 @@ fn closed_set(index: &Value, id: u32) -> Option<Vec<&str>> {
     let mut names: Vec<_> = required.filter_map(|part| part["name"].as_str()).collect();
     names.sort_unstable();
     Some(names)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_the_crates_own_paths_keep_their_modules() {
+        let line = "pub fn own::a::B::c(&other::x::y::Z) -> core::option::Option<own::a::D>";
+        let expected = "pub fn own::a::B::c(&other::Z) -> core::Option<own::a::D>";
+        assert_eq!(without_foreign_modules(line, "own"), expected);
+    }
+
+    #[test]
+    fn a_set_is_closed_unless_it_is_non_exhaustive_or_has_defaults() {
+        let index = json!({
+            "0": {"attrs": [], "inner": {"trait": {"items": [1, 2]}}},
+            "1": {"name": "required", "inner": {"function": {"has_body": false}}},
+            "2": {"name": "provided", "inner": {"function": {"has_body": true}}},
+            "3": {"attrs": [], "inner": {"enum": {"variants": [5]}}},
+            "4": {"attrs": ["non_exhaustive"], "inner": {"enum": {"variants": [5]}}},
+            "5": {"name": "Only"},
+        });
+        let sets = [0, 3, 4].map(|id| closed_set(&index, id));
+        assert_eq!(sets, [Some(vec!["required"]), Some(vec!["Only"]), None]);
+    }
 }
