@@ -19,6 +19,11 @@ Progress = Callable[[int, int], object]
 class Checkpoint(dict[str, Value]):
     """A dict of tensors by name, which also knows what came with them."""
 
+    metadata: dict[str, str]
+    """The file's `__metadata__`."""
+    transfers: list[Transfer]
+    """How a load read the bytes: one sum for each path taken."""
+
     def __init__(
         self,
         tensors: Mapping[str, Value] | Iterable[tuple[str, Value]] = (),
@@ -28,9 +33,7 @@ class Checkpoint(dict[str, Value]):
     ) -> None:
         super().__init__(tensors)
         self.metadata = dict(metadata or {})
-        """The file's `__metadata__`."""
         self.transfers = list(transfers)
-        """How a load read the bytes: one sum for each path taken."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A class that `torch.load` trusts, so that a saved state dict does not need this package.

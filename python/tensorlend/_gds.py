@@ -38,11 +38,17 @@ class GdsFile:
     `flags` are those of `os.open`. `strict` refuses a transfer through our host buffers.
     """
 
+    filename: str | os.PathLike[str]
+    """As it was given."""
+    flags: int
+    """As they were given."""
+    last_transfer: Transfer | None
+    """The path that the latest load or save took."""
+
     def __init__(self, filename: str | os.PathLike[str], flags: int, *, strict: bool = False):
         self.filename = filename
         self.flags = flags
-        self.last_transfer: Transfer | None = None
-        """The path that the latest load or save took."""
+        self.last_transfer = None
         try:
             # The direct path gets a descriptor of its own, where the file system has one.
             fd = os.open(filename, flags & ~os.O_DIRECT, 0o666)

@@ -6,7 +6,6 @@ A line is a name, then a signature or a class's public bases if it has any.
 import ast
 import dataclasses
 import inspect
-import os
 from pathlib import Path
 
 import tensorlend as tl
@@ -37,8 +36,6 @@ def members(name, owner, attributes=()):
         if is_ours(base)
         for key, item in vars(base).items()
     }
-    if dataclasses.is_dataclass(owner):
-        attributes = [field.name for field in dataclasses.fields(owner)]
     for key, item in (found | dict.fromkeys(attributes)).items():
         if key in PROTOCOLS or not key.startswith("_"):
             yield f"{name}.{key}", item
@@ -46,21 +43,18 @@ def members(name, owner, attributes=()):
 
 def items():
     """Every public name that is ours, with its object where it has one."""
-    instances = {
-        tl.Checkpoint: tl.Checkpoint(),
-        tl.gds.GdsFile: tl.gds.GdsFile(__file__, os.O_RDONLY),
-    }
     for module in MODULES:
         for key in module.__all__:
             name, item = f"{module.__name__}.{key}", getattr(module, key)
             if module is not mp or is_ours(item):
                 yield name, item
                 if inspect.isclass(item):
-                    yield from members(name, item, getattr(instances.get(item), "__dict__", ()))
+                    yield from members(name, item, inspect.get_annotations(item))
     # The classes of these have no public names.
-    results = {"Queue()": mp.Queue(), "JoinableQueue()": mp.JoinableQueue()}
+    fork = mp.get_context("fork")
+    results = {"Queue()": fork.Queue(), "JoinableQueue()": fork.JoinableQueue()}
     results |= {"SimpleQueue()": mp.SimpleQueue(), "Pipe()[0]": mp.Pipe()[0]}
-    for call, result in (results | {"get_context()": mp.get_context("fork")}).items():
+    for call, result in (results | {"get_context()": fork}).items():
         yield from members(f"{mp.__name__}.{call}", type(result), vars(result))
 
 
