@@ -60,7 +60,8 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
 
 fn build(workspace: &Workspace) -> Result<PathBuf> {
     let words = "build --package tensorlend-adversary --message-format json-render-diagnostics";
-    let messages = output_of(&mut sanitizer::cargo(workspace, "fuzz", words, COVERAGE)?)?;
+    let mut cargo = sanitizer::cargo(workspace, "fuzz", words, COVERAGE)?;
+    let messages = output_of(cargo.arg("--config=profile.dev.package.libfuzzer-sys.opt-level=2"))?;
     let executable = |message| match message {
         Message::CompilerArtifact(artifact) => artifact.executable,
         _ => None,
@@ -76,8 +77,8 @@ fn fuzz(binary: &Path, name: &str, home: &Path, options: &Options) -> Result<()>
     command
         .current_dir(home)
         .env(TARGET, name)
-        // The default quarantine alone would take much of libFuzzer's limit on memory.
-        .env("ASAN_OPTIONS", "quarantine_size_mb=32")
+        // The default quarantine would take much of the memory, and the other check much of the time.
+        .env("ASAN_OPTIONS", "quarantine_size_mb=32:detect_stack_use_after_return=0")
         .args(["-max_len=2048", "-timeout=120", "-print_final_stats=1", "-print_funcs=0"])
         // Leaks are looked for at the end. After each input, the search would take most of the time
         // and blame threads that are just ending.

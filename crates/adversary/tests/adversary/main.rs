@@ -1,6 +1,7 @@
 //! Bad and random input, from a fixed seed. `TENSORLEND_TEST_SEED` chooses another.
 
 mod cases;
+mod nuisances;
 mod pools;
 mod round_trips;
 mod scribbled;
@@ -10,6 +11,7 @@ mod tensors;
 
 fn main() {
     test_support::run(&[
+        nuisances::TESTS,
         pools::TESTS,
         round_trips::TESTS,
         scribbled::TESTS,

@@ -12,7 +12,7 @@ use test_support::*;
 use crate::cases::{self, Dice};
 use crate::scribbler;
 
-tests![ring_headers, records, ledger_headers, counts];
+tests![ring_headers, records, ledger_headers, counts, anywhere];
 
 const ROUNDS: u32 = 12;
 const STEPS: usize = 16;
@@ -34,6 +34,10 @@ fn ledger_headers() {
 
 fn counts() {
     withstand(scribbler::COUNTS);
+}
+
+fn anywhere() {
+    withstand(scribbler::ANYWHERE);
 }
 
 fn withstand(aim: usize) {

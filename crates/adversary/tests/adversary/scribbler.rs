@@ -18,6 +18,7 @@ pub const RING_HEADERS: usize = 0;
 pub const RECORDS: usize = 1;
 pub const LEDGER_HEADERS: usize = 2;
 pub const COUNTS: usize = 3;
+pub const ANYWHERE: usize = 4;
 
 /// Takes a socket, a seed and an aim, and then orders: `serve`, or `scribble` as well.
 pub fn play(link: Link) {

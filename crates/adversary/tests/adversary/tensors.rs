@@ -3,9 +3,9 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
-use tensorlend::{DType, Pool, Storage, Tensor};
+use tensorlend::{DType, Options, Pool, Storage, Tensor};
 use tensorlend_adversary::device::mock;
-use test_support::{fill, tests};
+use test_support::{LONG, fill, tests};
 
 use crate::cases::check;
 
@@ -13,6 +13,7 @@ tests![
     a_view_is_accepted_exactly_if_it_fits,
     a_contiguous_view_is_accepted_exactly_if_it_fits,
     reading_gives_the_elements_in_row_major_order_on_any_device,
+    a_staged_copy_has_the_same_elements_or_is_refused,
 ];
 
 #[derive(Clone, Debug)]
@@ -151,5 +152,20 @@ fn reading_gives_the_elements_in_row_major_order_on_any_device() {
     check(1000, (small_views(), 0..2usize), |(view, device)| {
         let (tensor, bytes) = tightly(&view, &pools[device]);
         assert_eq!(read_bits(&tensor), can_be_copied(&tensor).then(|| view.bits_in(&bytes)));
+    });
+}
+
+fn a_staged_copy_has_the_same_elements_or_is_refused() {
+    let pool = Pool::builder(mock()).build().unwrap();
+    let (here, there) = Options::new().route(tensorlend::channel::STAGED_ROUTE).pair().unwrap();
+    check(400, small_views(), |view| {
+        let (tensor, bytes) = tightly(&view, &pool);
+        match here.send_timeout(&tensor.clone().into(), LONG) {
+            Ok(_) => {
+                let copy = there.recv_timeout(LONG).unwrap().tensors.remove(0);
+                assert_eq!(read_bits(&copy), Some(view.bits_in(&bytes)));
+            }
+            Err(error) => assert!(!can_be_copied(&tensor), "{error}"),
+        }
     });
 }
