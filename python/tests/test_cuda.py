@@ -129,7 +129,6 @@ def test_another_librarys_memory_is_copied_or_where_possible_adopted(cuda, profi
 
 @apart
 def test_another_thread_can_fork_while_adopted_memory_is_given_back(cuda):
-    # Memory that cannot be exported is given back by the thread that drops it.
     os.environ["CUDA_SIM_PROFILE"] = "orin"
     array, forked = ForeignBytes(Driver(), SIZE), threading.Event()
 
