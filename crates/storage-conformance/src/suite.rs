@@ -64,7 +64,12 @@ impl Suite {
 
     fn entries(&self) -> impl Iterator<Item = Entry> {
         self.0.iter().flat_map(|enrolment| {
-            cases::of(enrolment).map(|case| Entry { enrolment: enrolment.clone(), case })
+            let has_namesake = self.0.iter().filter(|it| it.name == enrolment.name).count() > 1;
+            cases::of(enrolment).map(move |case| Entry {
+                enrolment: enrolment.clone(),
+                case,
+                has_namesake,
+            })
         })
     }
 
@@ -91,6 +96,8 @@ impl Suite {
 struct Entry {
     enrolment: Arc<Enrolment>,
     case: &'static Case,
+    /// Its processes find the enrolment by name, and might take the other.
+    has_namesake: bool,
 }
 
 impl Entry {
@@ -115,6 +122,9 @@ impl Entry {
 
     fn run(&self) -> Verdict {
         let enrolment = &*self.enrolment;
+        if self.has_namesake {
+            return Verdict::Failed(format!("two enrolments are called {:?}", enrolment.name));
+        }
         let outcome = self.play();
         if let (Err(_), Some(reason)) = (&outcome, &enrolment.if_absent)
             && is_absent(enrolment)
@@ -151,4 +161,16 @@ impl Entry {
 fn is_absent(enrolment: &Enrolment) -> bool {
     let ask = || Scene::new(enrolment)?.start("probe")?.ask(Request::IsPresent);
     matches!(ask(), Ok(false))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn enrolments_of_one_name_fail_and_say_so() {
+        let host = Enrolment::new("twin", "cpu", "host-memfd");
+        let report = Suite::new([host.clone(), host]).run("").next().unwrap();
+        assert_eq!(report.verdict, Verdict::Failed("two enrolments are called \"twin\"".into()));
+    }
 }

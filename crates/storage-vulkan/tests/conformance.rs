@@ -13,7 +13,7 @@ use storage_conformance::{Enrolment, Outcome, STAGED_ROUTE, Suite, Verdict};
 use storage_core::backend::{Exported, backend};
 use storage_core::{Device, Pool};
 use storage_vulkan::{ROUTE, VulkanStorage};
-use support::{Queue, use_own_device};
+use support::{Queue, bring_a_device};
 
 const NO_DRIVER: (&str, &str) = ("VK_ICD_FILENAMES", "/dev/null");
 
@@ -26,12 +26,12 @@ fn vulkan(name: &str, route: &str) -> Enrolment {
         .skip_if_absent("needs a Vulkan driver, such as Mesa's lavapipe")
 }
 
-fn on_own_device(name: &str, route: &'static str) -> Enrolment {
+fn on_users_device(name: &str, route: &'static str) -> Enrolment {
     vulkan(name, route).streams(Queue).set_up(move || {
         storage_vulkan::register()?;
         // With no driver there is no device to bring, and the cases are skipped.
         if "vulkan:0".parse::<Device>()?.info().is_ok() {
-            use_own_device(route == ROUTE)?;
+            bring_a_device(route == ROUTE)?;
         }
         Ok(())
     })
@@ -81,7 +81,7 @@ fn misuse_is_named(device: Device) -> Outcome {
     let storages = Pool::builder(device).alignment(256).build()?.allocate_many(&[10, 10])?;
     let (first, second) = (storages[0].vulkan_buffer()?, storages[1].vulkan_buffer()?);
     assert_eq!((second.0, second.1), (first.0, first.1 + 256));
-    expect_error(use_own_device(true), "call this before its first use");
+    expect_error(bring_a_device(true), "call this before its first use");
     expect_error(Pool::host().allocate(1)?.vulkan_buffer(), "not on a vulkan device");
     expect_error(storage_vulkan::context(Device::CPU), "not a Vulkan device");
     expect_error(storage_vulkan::context("vulkan:99".parse()?), "no device vulkan:99");
@@ -125,9 +125,9 @@ fn trial(suite: &Suite, (name, _, failure): Check) -> Trial {
 fn main() -> ExitCode {
     let enrolments = [
         vulkan("own_device", ROUTE).hidden_by(NO_DRIVER.0, NO_DRIVER.1),
-        on_own_device("own_device", ROUTE),
-        on_own_device("unmapped_memory", ROUTE).env("TENSORLEND_VULKAN_COPY", "queue"),
-        on_own_device("without_the_extension", STAGED_ROUTE),
+        on_users_device("users_device", ROUTE),
+        on_users_device("unmapped_memory", ROUTE).env("TENSORLEND_VULKAN_COPY", "queue"),
+        on_users_device("without_the_extension", STAGED_ROUTE),
     ];
     let all = Suite::new(enrolments.iter().cloned().chain(CHECKS.map(enrol)));
     let mut trials = Suite::new(enrolments).trials();

@@ -8,7 +8,7 @@ use storage_core::{Device, Storage, Stream};
 use storage_vulkan::VulkanStorage;
 
 /// Makes a device with timeline semaphores, as an application would, and has tensorlend adopt it.
-pub fn use_own_device(can_share: bool) -> Outcome<Device> {
+pub fn bring_a_device(can_share: bool) -> Outcome<Device> {
     let application = vk::ApplicationInfo::default().api_version(vk::API_VERSION_1_2);
     let instance = vk::InstanceCreateInfo::default().application_info(&application);
     let queues = [vk::DeviceQueueCreateInfo::default().queue_priorities(&[1.0])];
@@ -63,7 +63,7 @@ fn submit(
     }
 }
 
-/// Needs [`use_own_device`].
+/// Needs [`bring_a_device`].
 pub struct Queue;
 
 impl Streams for Queue {

@@ -75,6 +75,10 @@ fn load(arguments: &Arguments, device: Device, signals: Arc<Mutex<Signals>>) -> 
     let loader = Loader::new().device(device).sealed(true).strict(arguments.strict);
     let loader = loader.progress(move |progress| {
         shown.set_length(progress.total as u64);
+        // Taking the memory comes before the first byte, and would spoil the estimate.
+        if shown.position() == 0 {
+            shown.reset_eta();
+        }
         shown.set_position(progress.done as u64);
         lock(&signals)
             .pending()
