@@ -55,9 +55,14 @@ fn kills_on_vulkan() {
 }
 
 #[test]
+fn kills_on_the_stand_in_for_a_discrete_gpu() {
+    let text = assert_passes(30, "--device cuda:0 --stand-in");
+    assert!(text.lines().last().unwrap().contains("stand-in (discrete), not a real GPU"), "{text}");
+}
+
+#[test]
 fn kills_on_the_stand_in_for_an_orin() {
-    let text = assert_passes(30, "--device cuda:0 --stand-in orin");
-    assert!(text.lines().last().unwrap().contains("stand-in (orin), not a real GPU"), "{text}");
+    assert_passes(30, "--stand-in orin");
 }
 
 #[test]
