@@ -19,8 +19,23 @@ const PACKAGES: [&str; 6] = [
     "tensorlend-adversary",
 ];
 
+const TOO_SLOW: &str = "under the sanitizer its load can outlast the test's deadline";
+const QUARANTINE: &str = "it measures resident memory, and the sanitizer holds freed memory back";
+
 /// The tests that cannot work under the sanitizer, and why.
-const SKIPPED: &[(&str, &str)] = &[];
+const SKIPPED: &[(&str, &str)] = &[
+    (
+        "costs::a_spinning_hand_off_in_steady_state_makes_no_system_call",
+        "the sanitizer makes system calls of its own",
+    ),
+    ("costs::a_receiver_keeps_300_000_tensors_under_256_descriptors", TOO_SLOW),
+    ("scale::a_peer_holds_a_million_storages_under_256_descriptors_until_it_is_killed", TOO_SLOW),
+    ("scale::ten_thousand_connections_in_turn_leave_nothing_behind", TOO_SLOW),
+    ("forks::ten_thousand_forks_that_exec_keep_memory_and_descriptors_flat", TOO_SLOW),
+    ("pools::a_million_small_storages_fit_under_256_descriptors", TOO_SLOW),
+    ("freed_memory_goes_back", QUARANTINE),
+    ("imported_memory_is_unmapped", QUARANTINE),
+];
 
 pub fn run(workspace: &Workspace) -> Tally {
     let mut tally = Runner::run(workspace, &Step { name: "asan", run: test });
