@@ -254,7 +254,8 @@ fn every_truncation_of_a_records_head_or_a_ticket_is_an_error() {
             let whole = deliver_cut(&sent, |segment, record| lens = (segment.len(), record.len()));
             assert_same(&sent, &whole.unwrap());
             for len in 1..lens.0 {
-                let outcome = deliver_cut(&sent, |segment, _| segment.truncate(len));
+                // A ticket's length varies with its column's generation.
+                let outcome = deliver_cut(&sent, |it, _| it.truncate(len.min(it.len() - 1)));
                 assert_fails!(outcome, Error::Storage(CoreError::Malformed { .. }));
             }
             for len in 1..lens.1 {
