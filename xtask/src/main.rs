@@ -3,6 +3,7 @@
 mod aarch64;
 mod asan;
 mod bench;
+mod chart;
 mod conda;
 mod fuzz;
 mod gpu_bundle;
@@ -15,6 +16,7 @@ mod test_output;
 mod workspace;
 
 use std::fs;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::Parser;
@@ -51,6 +53,11 @@ enum Task {
     Api(steps::api::Options),
     /// Times tensorlend beside its peers, in one run.
     Bench(bench::Options),
+    /// Redraws the README's chart.
+    Chart {
+        /// What `bench --json` wrote.
+        results: PathBuf,
+    },
     /// Kills processes at random under load.
     Chaos {
         /// `--kills N`, `--seed S`, `--device D`, `--stand-in [PROFILE]`, `--plant FAULT`.
@@ -102,6 +109,7 @@ fn main() -> Result<()> {
         Task::Fetch => steps::fetch(&workspace),
         Task::Api(options) => steps::api::record(&workspace, &options),
         Task::Bench(options) => bench::run(&workspace, &options),
+        Task::Chart { results } => chart::draw(&workspace, &results),
         Task::Chaos { arguments } => {
             let mut chaos = workspace.cargo("run --release --package tensorlend-chaos");
             // Any other run is of the library as it ships.

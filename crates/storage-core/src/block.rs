@@ -2,7 +2,7 @@
 
 use std::mem;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::LocalKey;
 use std::time::Duration;
 
@@ -110,6 +110,16 @@ impl Block {
     #[inline]
     pub fn backing(&self) -> &Backing {
         self.home.backing()
+    }
+
+    /// What keeps the backing mapped, apart from the hold.
+    pub fn mapping(&self) -> Weak<dyn Send + Sync> {
+        match &self.home {
+            Home::Private(backing) => Arc::downgrade(backing) as _,
+            Home::Received { lease, .. } | Home::Pooled(Issued { lease, .. }) => {
+                Arc::downgrade(&lease.segment) as _
+            }
+        }
     }
 
     #[inline]

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use memmap2::MmapMut;
 use rustix::fs::{Advice, OFlags, fadvise};
 use serde::{Deserialize, Serialize};
-use tensorlend::{Tensor, attach, load, save};
+use tensorlend::{Pool, Tensor, attach, load, save};
 
 const PAGE: usize = 4096;
 const READ: usize = 4 << 20;
@@ -23,6 +23,8 @@ pub const MIB: f64 = (1 << 20) as f64;
 pub enum Job {
     /// Takes and frees this many bytes. See [`super::prime`].
     Prime(usize),
+    /// Takes this many bytes as a load does, and reads nothing into them.
+    Allocate(usize),
     Load(PathBuf),
     PeakMemory(PathBuf),
     Attach(PathBuf),
@@ -49,6 +51,7 @@ impl Job {
                 memory.iter_mut().step_by(PAGE).for_each(|byte| *byte = 1);
                 Ok(black_box(memory))
             }),
+            Self::Allocate(bytes) => timed(|| Ok(Pool::host().allocate(bytes)?)),
             Self::Load(model) => timed(|| touched(load(model)?.tensors)),
             Self::Attach(socket) => timed(|| touched(attach(socket)?.tensors)),
             Self::Touch(socket) => {

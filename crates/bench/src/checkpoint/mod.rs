@@ -58,19 +58,22 @@ fn run(suite: &mut Suite) -> Result<()> {
         Ok(setup.python(include_str!("peers.py"), arguments, when_ready)?.parse::<f64>()?.into())
     };
     let load = |model: &Path| measure(Job::Load(model.into()));
+    let allocate = |model: &Path| measure(Job::Allocate(model.metadata()?.len() as usize));
     let warm_load = || load(prime(setup.warm()?)?);
     let has_huge_pages = storage_core::host::huge_pages().is_ok();
     let speedup = |with, without| Some(SpeedupAtLeast(if has_huge_pages { with } else { without }));
 
     suite.run(
         Case::new("checkpoint load, filled, warm", MS, warm_load)
-            .peer(SHARE, speedup(2.5, 1.5), || peer(&["load".as_ref(), setup.warm()?], prime))
+            .peer(SHARE, speedup(3.5, 1.5), || peer(&["load".as_ref(), setup.warm()?], prime))
+            .floor("fresh memory", || allocate(prime(setup.warm()?)?))
             .floor("read", || read(setup.warm()?, 2, false))
             .needs(PYTHON, setup.has_python()),
     );
     suite.run(
         Case::new("checkpoint load, filled, warm, idle memory", MS, || load(idle(setup.warm()?)?))
             .peer(SHARE, speedup(2.5, 1.5), || peer(&["load".as_ref(), setup.warm()?], idle))
+            .floor("fresh memory", || allocate(idle(setup.warm()?)?))
             .needs(PYTHON, setup.has_python()),
     );
 

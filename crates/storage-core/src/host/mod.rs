@@ -8,6 +8,7 @@ mod mapping;
 pub mod memfd;
 mod memory;
 mod private_view;
+mod warming;
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -15,6 +16,8 @@ use std::sync::Arc;
 pub use foreign::PrivateMemory;
 pub use memory::{SharedMemory, huge_pages};
 pub use private_view::copy_on_write;
+#[doc(hidden)]
+pub use warming::map_ahead;
 
 use crate::backend::{Backend, DeviceInfo, Exported, Memory, Route};
 use crate::{Device, Error, Result, Stream, Uuid};

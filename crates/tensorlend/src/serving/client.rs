@@ -113,6 +113,9 @@ impl Attacher {
         if self.is_copy_on_write {
             make_private(&mut tensors)?;
         }
+        // First, since unmapping its rings would wait for the mapping ahead.
+        drop(call);
+        host::map_ahead(tensors.iter().map(Tensor::storage));
         let copied = copied.into_iter().filter_map(|at| names.get(at).cloned()).collect();
         Ok(Attached {
             tensors: names.into_iter().zip(tensors).collect(),
