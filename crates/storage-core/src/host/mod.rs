@@ -17,7 +17,7 @@ pub use foreign::PrivateMemory;
 pub use memory::{SharedMemory, huge_pages};
 pub use private_view::copy_on_write;
 #[doc(hidden)]
-pub use warming::map_ahead;
+pub use warming::MapAhead;
 
 use crate::backend::{Backend, DeviceInfo, Exported, Memory, Route};
 use crate::{Device, Error, Result, Stream, Uuid};

@@ -2,7 +2,7 @@
 #![allow(unsafe_code, reason = "advises the kernel about mapped memory")]
 
 use std::ops::Range;
-use std::sync::Weak;
+use std::sync::{Weak, mpsc};
 use std::{ptr, thread};
 
 use rustix::mm::{self, Advice};
@@ -10,30 +10,39 @@ use rustix::param::page_size;
 
 use crate::Storage;
 
-/// Less is faulted in sooner than a thread starts.
-const WORTH_A_THREAD: usize = 32 << 20;
+/// Shorter storages are faulted in with their neighbours.
+const SHORTEST: usize = 1 << 20;
 /// Each step keeps other threads' `mmap` waiting.
 const STEP: usize = 16 << 20;
 
-/// Maps the pages of the host storages among `storages` on a thread of its own, which holds none of
-/// them. They must have been written, or this would allocate memory. It needs Linux 5.14, and
-/// changes nothing but speed.
-pub fn map_ahead<'a>(storages: impl IntoIterator<Item = &'a Storage>) {
-    let blocks = storages.into_iter().filter_map(|storage| storage.block().ok());
-    let parts: Vec<_> = blocks
-        .filter(|block| block.is_host && block.len >= STEP / 16)
-        .map(|block| {
+type Part = (Weak<dyn Send + Sync>, Range<usize>);
+
+/// A thread that waits to be told what to map. It changes nothing but speed, and needs Linux 5.14.
+#[derive(Debug)]
+pub struct MapAhead(mpsc::Sender<Vec<Part>>);
+
+impl MapAhead {
+    /// Call while there is something else to wait for.
+    pub fn start() -> Self {
+        let (orders, inbox) = mpsc::channel::<Vec<Part>>();
+        let work = move || inbox.recv().into_iter().flatten().try_for_each(populate);
+        let _ = thread::Builder::new().name("tensorlend-map".into()).spawn(work);
+        Self(orders)
+    }
+
+    /// Maps the pages of the host storages among `storages`, and holds none of them. They must have
+    /// been written, or this would allocate memory.
+    pub fn map<'a>(self, storages: impl IntoIterator<Item = &'a Storage>) {
+        let blocks = storages.into_iter().filter_map(|storage| storage.block().ok());
+        let parts = blocks.filter(|block| block.is_host && block.len >= SHORTEST).map(|block| {
             let start = block.host_address + block.offset;
             (block.mapping(), start / page_size() * page_size()..start + block.len)
-        })
-        .collect();
-    if parts.iter().map(|(_, range)| range.len()).sum::<usize>() >= WORTH_A_THREAD {
-        let work = move || parts.into_iter().try_for_each(populate);
-        let _ = thread::Builder::new().name("tensorlend-map".into()).spawn(work);
+        });
+        let _ = self.0.send(parts.collect());
     }
 }
 
-fn populate((mapping, range): (Weak<dyn Send + Sync>, Range<usize>)) -> rustix::io::Result<()> {
+fn populate((mapping, range): Part) -> rustix::io::Result<()> {
     for start in range.clone().step_by(STEP) {
         let Some(_mapped) = mapping.upgrade() else { break };
         let (address, len) = (ptr::without_provenance_mut(start), STEP.min(range.end - start));

@@ -92,6 +92,7 @@ impl Attacher {
     pub fn attach(&self, socket: impl AsRef<Path>) -> Result<Attached> {
         let call =
             Call::start(self, socket.as_ref(), &Request::Attach { names: self.names.clone() })?;
+        let ahead = host::MapAhead::start();
         let (Reply::Weights { names, metadata }, Message { mut tensors, copied, .. }) =
             call.reply()?
         else {
@@ -115,7 +116,7 @@ impl Attacher {
         }
         // First, since unmapping its rings would wait for the mapping ahead.
         drop(call);
-        host::map_ahead(tensors.iter().map(Tensor::storage));
+        ahead.map(tensors.iter().map(Tensor::storage));
         let copied = copied.into_iter().filter_map(|at| names.get(at).cloned()).collect();
         Ok(Attached {
             tensors: names.into_iter().zip(tensors).collect(),

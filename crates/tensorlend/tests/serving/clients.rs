@@ -12,6 +12,7 @@ use crate::common::{assert_has, example_plugin, fails, limited};
 use crate::fixture::*;
 
 test_support::tests![
+    weights_are_mapped_before_they_are_read,
     clients_keep_their_weights_when_the_server_is_killed,
     clients_are_counted_until_they_let_go_or_die,
     stalled_clients_delay_nobody,
@@ -182,4 +183,11 @@ fn a_devices_weights_are_lent_or_else_copied_with_a_reason() {
     assert!(copies.copied.contains(&"bias".into()));
     assert_has(&copies.copy_reason.unwrap(), &["no route"]);
     assert_fails!(Attacher::new().strict(true).attach(SOCKET), Error::Server { .. }, "strict");
+}
+
+fn weights_are_mapped_before_they_are_read() {
+    let _server = Served::start();
+    let weights = attach(SOCKET).unwrap().tensors;
+    let mapped = || test_support::census::this_process().shared_bytes();
+    test_support::eventually("the large one is mapped", || mapped() >= weights["вес"].nbytes());
 }
