@@ -1,7 +1,7 @@
 //! What clients get, whatever the server and the other clients do.
 
 use std::path::Path;
-use std::thread;
+use std::{fs, thread};
 
 use rustix::process::Signal;
 use tensorlend::channel::Error as ChannelError;
@@ -188,6 +188,10 @@ fn a_devices_weights_are_lent_or_else_copied_with_a_reason() {
 fn weights_are_mapped_before_they_are_read() {
     let _server = Served::start();
     let weights = attach(SOCKET).unwrap().tensors;
-    let mapped = || test_support::census::this_process().shared_bytes();
-    test_support::eventually("the large one is mapped", || mapped() >= weights["вес"].nbytes());
+    let mapped = || {
+        let status = fs::read_to_string("/proc/self/status").unwrap();
+        let kib = status.lines().find_map(|line| line.strip_prefix("RssShmem:")).unwrap();
+        kib.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+    };
+    eventually("the large one is mapped", || mapped() >= weights["вес"].nbytes());
 }
