@@ -5,15 +5,19 @@
 //! [`Loan`], a few plain bytes. [`Handle`](crate::Handle) is the simpler way, where a few system
 //! calls per hand-off do not matter.
 
+mod grant;
 mod hint;
+mod intake;
 mod loan;
 mod ticket;
 mod wire;
 
 pub use crate::tensor::Compact;
 pub use crate::version::WIRE_VERSION;
+pub use grant::Grant;
 pub use hint::{Hint, prefetch_to_read, prefetch_to_write};
-pub use loan::{Grant, Intake, Lendable, Loan, SegmentId, dies_with_exporter};
+pub use intake::Intake;
+pub use loan::{Lendable, Loan, SegmentId, dies_with_exporter};
 pub use wire::{Reader, Window, Writer};
 
 pub(crate) use loan::held_in;
