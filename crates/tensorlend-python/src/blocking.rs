@@ -73,8 +73,18 @@ pub fn wait<T: Send>(
     timeout: Option<f64>,
     attempt: impl Fn(Duration) -> Result<T, Error> + Sync,
 ) -> PyResult<T> {
+    wait_waking(py, timeout, Wakes::OnSignal, attempt)
+}
+
+/// Like [`wait`], for a call that a signal may not wake.
+pub fn wait_waking<T: Send>(
+    py: Python<'_>,
+    timeout: Option<f64>,
+    wakes: Wakes,
+    attempt: impl Fn(Duration) -> Result<T, Error> + Sync,
+) -> PyResult<T> {
     let is_late = |outcome: &_| matches!(outcome, Err(Error::Timeout | Error::Full(_)));
-    retry(py, timeout, Wakes::OnSignal, attempt, is_late)?.map_err(Error::into_exception)
+    retry(py, timeout, wakes, attempt, is_late)?.map_err(Error::into_exception)
 }
 
 /// Waits for a call that returns false when its time is up.

@@ -63,7 +63,9 @@ impl Connection {
             Ok(message) => Cow::Borrowed(&message.get().0),
             Err(_) => Cow::Owned(object::encode(obj)?),
         };
-        let receipt = blocking::wait(py, timeout, |turn| end.send_timeout(&message, turn))?;
+        // At the byte capacity it sleeps in steps.
+        let send = |turn| end.send_timeout(&message, turn);
+        let receipt = blocking::wait_waking(py, timeout, blocking::Wakes::Mostly, send)?;
         counters::count_sent(&receipt);
         reports::receipt(py, &receipt)
     }
