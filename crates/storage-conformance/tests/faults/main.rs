@@ -75,7 +75,9 @@ fn expect(suite: &Suite, name: String, filter: String, text: &'static str) -> Tr
 }
 
 fn main() -> ExitCode {
-    let faulty = PLANTED.map(|(quirk, ..)| toy(&format!("{quirk:?}"), quirk, "toy-ipc"));
+    let mut faulty =
+        PLANTED.map(|(quirk, ..)| toy(&format!("{quirk:?}"), quirk, "toy-ipc")).to_vec();
+    faulty.dedup_by(|one, other| one.name() == other.name());
     let all = Suite::new(sound().into_iter().chain(faulty).chain(odd().map(|(it, _)| it)));
     let mut trials = Suite::new(sound()).trials();
     trials.extend(PLANTED.map(|(quirk, case, text)| {
