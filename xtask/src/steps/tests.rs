@@ -1,5 +1,8 @@
 //! The crates' own tests.
 
+use std::num::NonZero;
+use std::thread;
+
 use anyhow::Result;
 
 use crate::runner::Runner;
@@ -7,7 +10,11 @@ use crate::workspace::BENCH;
 
 /// One command, so that everything is built once.
 pub fn rust(runner: &mut Runner) -> Result<()> {
-    runner.test(runner.workspace.cargo_as_tested("test --no-fail-fast"))
+    // Most tests wait for other processes, so one for each core would leave a small machine idle.
+    let threads = thread::available_parallelism().map_or(1, NonZero::get).max(4);
+    let mut command = runner.workspace.cargo_as_tested("test --no-fail-fast");
+    command.args(["--", &format!("--test-threads={threads}")]);
+    runner.test(command)
 }
 
 /// That the benchmark works, whatever it measures.
