@@ -111,6 +111,9 @@ pub enum Limit {
 impl fmt::Display for Limit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Messages(1) => {
+                f.write_str("a message is unread; receive it or raise the capacity")
+            }
             Self::Messages(limit) => {
                 write!(f, "{limit} messages are unread; receive them or raise the capacity")
             }

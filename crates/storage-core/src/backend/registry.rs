@@ -37,7 +37,10 @@ fn entry(name: &str) -> Result<&'static Entry> {
         let known: Vec<_> = entries().map(|entry| entry.name.as_str()).collect();
         Error::NoDevice {
             name: format!("{name:?}"),
-            reason: format!("the registered back ends are {}", known.join(", ")),
+            reason: format!(
+                "the registered back ends are {}; others need their plug-in or feature",
+                known.join(", ")
+            ),
         }
     })
 }

@@ -83,7 +83,7 @@ impl Encoder {
             self.value(&number, depth)
         } else {
             Err(UnsupportedError::new_err(format!(
-                "cannot send a {}: a connection takes dicts, lists, tuples, None, numbers, \
+                "cannot send a value of type {}: a connection takes dicts, lists, tuples, None, numbers, \
                  strings, bytes and tensors",
                 type_name(object)
             )))

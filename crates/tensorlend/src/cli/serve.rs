@@ -68,17 +68,13 @@ pub(super) fn run(arguments: &Arguments, out: &mut dyn Write) -> Result<()> {
 
 /// The bar shows only where standard error is a terminal.
 fn load(arguments: &Arguments, device: Device, signals: Arc<Mutex<Signals>>) -> Result<Checkpoint> {
-    let template =
-        "loading {wide_bar} {binary_bytes}/{binary_total_bytes} {binary_bytes_per_sec} {eta}";
+    // No estimate: taking the memory comes before the first byte, and spoils it.
+    let template = "loading {wide_bar} {binary_bytes}/{binary_total_bytes} {elapsed}";
     let bar = ProgressBar::no_length().with_style(ProgressStyle::with_template(template)?);
     let shown = bar.clone();
     let loader = Loader::new().device(device).sealed(true).strict(arguments.strict);
     let loader = loader.progress(move |progress| {
         shown.set_length(progress.total as u64);
-        // Taking the memory comes before the first byte, and would spoil the estimate.
-        if shown.position() == 0 {
-            shown.reset_eta();
-        }
         shown.set_position(progress.done as u64);
         lock(&signals)
             .pending()
