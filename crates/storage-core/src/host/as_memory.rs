@@ -62,6 +62,9 @@ unsafe impl Memory for SharedMemory {
     }
 
     fn close_descriptors(&mut self) {
-        self.fd = None;
+        // Served weights are in few segments, and a copy-on-write view maps theirs again.
+        if !self.is_write_sealed() {
+            self.fd = None;
+        }
     }
 }

@@ -6,12 +6,13 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::process::Signal;
 use tensorlend::{Attacher, Message, attach, pair};
-use test_support::spawn;
+use test_support::{os, spawn};
 
 use crate::fixture::*;
 
 test_support::tests![
     writes_to_a_copy_on_write_attach_stay_in_it,
+    a_copy_on_write_attach_works_under_descriptor_pressure,
     the_kernel_refuses_every_way_to_write_the_weights,
 ];
 
@@ -31,6 +32,13 @@ fn writes_to_a_copy_on_write_attach_stay_in_it() {
     let (here, there) = pair().unwrap();
     assert_eq!(here.send(&Message::from(written["bias"].clone())).unwrap().copies.len(), 1);
     assert_eq!(there.recv().unwrap().tensors[0].to_vec::<u32>().unwrap(), [1, 8, 9]);
+}
+
+fn a_copy_on_write_attach_works_under_descriptor_pressure() {
+    let _server = Served::start();
+    os::set_limit(os::Resource::Nofile, 256);
+    let _taken = [(); 160].map(|()| File::open("/dev/null").unwrap());
+    assert_intact(&Attacher::new().copy_on_write(true).attach(SOCKET).unwrap().tensors);
 }
 
 #[allow(unsafe_code, reason = "maps and writes as a faulty client would")]
