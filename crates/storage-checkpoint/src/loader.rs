@@ -169,6 +169,7 @@ impl Loader {
             }
             let reading = Reading { job, source, prefetch: prefetch.as_ref(), device, entries };
             reading.fill(&mut storages[filled..][..entries.len()])?;
+            source.check_stamp(source.stamp)?;
             filled += entries.len();
         }
         Ok(storages)

@@ -1,7 +1,6 @@
 //! From a path to the files that hold the wanted tensors, all checked.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::io;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
@@ -31,13 +30,8 @@ impl Shard {
         if let Some(source) = self.source.take() {
             return Ok(source);
         }
-        match Source::open(&self.path)? {
-            source if source.stamp == self.stamp => Ok(source),
-            _ => Err(Error::Read {
-                path: self.path.to_path_buf(),
-                cause: io::Error::other("it changed while the checkpoint was loading"),
-            }),
-        }
+        let source = Source::open(&self.path)?;
+        source.check_stamp(self.stamp).map(|()| source)
     }
 }
 

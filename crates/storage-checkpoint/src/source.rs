@@ -21,6 +21,10 @@ pub(crate) struct Source {
 /// Changes when a file is replaced or written: its inode, size and time of modification.
 pub(crate) type Stamp = (u64, u64, Option<SystemTime>);
 
+fn stamp_of(facts: &fs::Metadata) -> Stamp {
+    (facts.ino(), facts.len(), facts.modified().ok())
+}
+
 impl Source {
     pub fn open(path: &Path) -> Result<Self> {
         let failed = |cause: io::Error| {
@@ -42,8 +46,17 @@ impl Source {
         }
         let file = File::open(path).map_err(failed)?;
         let facts = file.metadata().map_err(failed)?;
-        let stamp = (facts.ino(), facts.len(), facts.modified().ok());
-        Ok(Self { path: path.into(), file, size: facts.len(), stamp })
+        Ok(Self { path: path.into(), file, size: facts.len(), stamp: stamp_of(&facts) })
+    }
+
+    /// Fails unless the file is still as it was when it had `stamp`.
+    pub fn check_stamp(&self, stamp: Stamp) -> Result<()> {
+        let cause = match self.file.metadata() {
+            Ok(facts) if stamp_of(&facts) == stamp => return Ok(()),
+            Ok(_) => io::Error::other("it changed while the checkpoint was loading"),
+            Err(cause) => cause,
+        };
+        Err(Error::Read { path: self.path.to_path_buf(), cause })
     }
 
     /// Fills `into`, or fails: the file may have shrunk since it was opened.

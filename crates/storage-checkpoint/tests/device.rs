@@ -2,6 +2,9 @@
 
 mod common;
 
+use std::os::unix::fs::FileExt;
+use std::time::SystemTime;
+
 use common::opaque::pool;
 use common::{entry, file, framed, pattern};
 use storage_checkpoint::{Error, Loader};
@@ -43,4 +46,18 @@ fn a_file_that_shrinks_during_the_load_is_truncated() {
     });
     let outcome = Loader::new().pool(pool).threads(1).load(&model);
     assert!(matches!(outcome, Err(Error::Truncated { size: 1000, .. })), "{outcome:?}");
+}
+
+#[test]
+fn a_file_that_is_overwritten_during_the_load_is_refused() {
+    let model = model();
+    let writer = model.reopen().unwrap();
+    // The clock of file times may not tick within the test.
+    writer.set_modified(SystemTime::UNIX_EPOCH).unwrap();
+    let pool = pool("overwritten", move |_| {
+        writer.write_all_at(b"new", LEN as u64).unwrap();
+        Ok(())
+    });
+    let error = Loader::new().pool(pool).load(&model).unwrap_err();
+    assert!(error.to_string().contains("changed while the checkpoint was loading"), "{error}");
 }
