@@ -2,8 +2,7 @@
 //!
 //! Where the file system has `O_TMPFILE`, a draft has no name while it is written. No system call
 //! links over an existing file, so a replacement then has a spare name from one call to the next.
-//! Elsewhere it has that name all along. Its writer keeps it locked, which lets the next save in
-//! the folder tell a dead writer's, and remove it.
+//! Elsewhere it has that name all along.
 
 use std::fs::{self, File, Metadata, OpenOptions};
 use std::io::{self, ErrorKind};
@@ -13,8 +12,9 @@ use std::path::{self, Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FallocateFlags, OFlags, fallocate, linkat};
 use rustix::io::Errno;
+use storage_core::util::check_file_size;
 
-const MOST_SPARE_NAMES: usize = 4096;
+use crate::spare_names;
 
 pub(crate) struct Draft {
     pub file: File,
@@ -41,7 +41,8 @@ impl Draft {
         }
         let destination = path::absolute(destination)?;
         let folder = destination.parent().unwrap_or(&destination).to_owned();
-        spare_names(&folder).take_while(|name| remove_if_abandoned(name)).for_each(drop);
+        check_file_size(len).map_err(|why| io::Error::new(ErrorKind::FileTooLarge, why))?;
+        spare_names::sweep(&folder);
 
         let mut options = OpenOptions::new();
         options.read(true).write(true).mode(if old.is_some() { 0o600 } else { 0o666 });
@@ -52,7 +53,7 @@ impl Draft {
                 (file, None)
             }
             // Any cause but a lack of `O_TMPFILE` comes up again here.
-            _ => take_spare_name(&folder, |name| create_locked(&options, name))
+            _ => spare_names::take(&folder, |name| spare_names::create_locked(&options, name))
                 .map(|(file, name)| (file, Some(name)))?,
         };
         let draft = Self { file, folder, destination, spare_name };
@@ -91,7 +92,7 @@ impl Draft {
             let is_taken = |cause: &io::Error| cause.kind() == ErrorKind::AlreadyExists;
             match link(&self.destination) {
                 Err(cause) if is_taken(&cause) => {
-                    self.spare_name = Some(take_spare_name(&self.folder, link)?.1);
+                    self.spare_name = Some(spare_names::take(&self.folder, link)?.1);
                 }
                 outcome => outcome?,
             }
@@ -124,48 +125,6 @@ impl Drop for Draft {
     }
 }
 
-fn spare_names(folder: &Path) -> impl Iterator<Item = PathBuf> {
-    (0..MOST_SPARE_NAMES).map(move |number| folder.join(format!(".tensorlend-{number}.tmp")))
-}
-
-fn take_spare_name<T>(
-    folder: &Path,
-    take: impl Fn(&Path) -> io::Result<T>,
-) -> io::Result<(T, PathBuf)> {
-    for name in spare_names(folder) {
-        match take(&name) {
-            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {}
-            outcome => return outcome.map(|taken| (taken, name)),
-        }
-    }
-    Err(io::Error::other("its folder is full of .tensorlend-*.tmp files; remove them"))
-}
-
-fn create_locked(options: &OpenOptions, name: &Path) -> io::Result<File> {
-    let file = options.clone().create_new(true).open(name)?;
-    // Until it is locked, another save can take it for abandoned.
-    match matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock)) || !is_called(&file, name) {
-        true => Err(ErrorKind::AlreadyExists.into()),
-        false => Ok(file),
-    }
-}
-
-/// Returns whether there was a file of that name.
-fn remove_if_abandoned(name: &Path) -> bool {
-    let flags = (OFlags::NOFOLLOW | OFlags::NONBLOCK).bits() as i32;
-    let Ok(file) = OpenOptions::new().write(true).custom_flags(flags).open(name) else {
-        return name.symlink_metadata().is_ok();
-    };
-    if file.try_lock().is_ok() && is_called(&file, name) {
-        let _ = fs::remove_file(name);
-    }
-    true
-}
-
-fn is_called(file: &File, name: &Path) -> bool {
-    matches!((file.metadata(), name.symlink_metadata()), (Ok(a), Ok(b)) if a.ino() == b.ino())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -175,7 +134,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let count = || fs::read_dir(&folder).unwrap().count();
         let path = folder.path().join("model");
-        fs::write(folder.path().join(".tensorlend-0.tmp"), "abandoned").unwrap();
+        spare_names::take(folder.path(), |name| fs::write(name, "abandoned")).unwrap();
 
         let first = Draft::create(&path, 3, false).unwrap();
         assert_eq!(count(), 1);

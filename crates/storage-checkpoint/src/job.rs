@@ -157,8 +157,11 @@ impl<'a> Job<'a> {
         }
     }
 
+    /// In an order that does not depend on which thread finished first.
     pub fn into_transfers(self) -> Vec<Transfer> {
-        self.transfers.into_inner().unwrap_or_else(PoisonError::into_inner)
+        let mut transfers = self.transfers.into_inner().unwrap_or_else(PoisonError::into_inner);
+        transfers.sort_by_key(|transfer| transfer.path as u8);
+        transfers
     }
 
     /// Runs `work` on each piece, with a buffer that belongs to its thread, until the first error.

@@ -40,6 +40,7 @@ mod reading;
 mod saver;
 mod shards;
 mod source;
+mod spare_names;
 #[doc(hidden)]
 pub mod threads;
 mod writing;

@@ -17,6 +17,9 @@ enum Mover<'a> {
     Plain(&'a Transfer),
 }
 
+/// A part of a tensor, and its place in the file.
+type Piece<'a> = (&'a Placed, u64, Tensor, Mover<'a>);
+
 pub(crate) fn write(job: &Job<'_>, draft: &Draft, path: &Path, tensors: &[Placed]) -> Result<()> {
     let unsaved = |placed: &Placed, cause| Error::Unsaved {
         path: path.into(),
@@ -32,12 +35,12 @@ pub(crate) fn write(job: &Job<'_>, draft: &Draft, path: &Path, tensors: &[Placed
     }
     let gathered = Transfer::new(IoPath::Fallback, 0)
         .because("a view that is not contiguous is gathered on the host");
-    let mut pieces = Vec::new();
+    let (mut by_engine, mut plain) = (Vec::new(), Vec::new());
     for placed in tensors() {
         let (tensor, mut offset) = (&placed.tensor, placed.offset);
         let how = match &ways[&tensor.device()] {
             Way::Engine(file) if is_plain_bytes(tensor) => {
-                pieces.push((placed, offset, tensor.clone(), Mover::Engine(&**file)));
+                by_engine.push((placed, offset, tensor.clone(), Mover::Engine(&**file)));
                 continue;
             }
             Way::Engine(_) => &gathered,
@@ -48,11 +51,11 @@ pub(crate) fn write(job: &Job<'_>, draft: &Draft, path: &Path, tensors: &[Placed
         split(tensor.clone(), &mut parts).map_err(|cause| unsaved(placed, cause))?;
         for part in parts {
             let len = part.nbytes() as u64;
-            pieces.push((placed, offset, part, Mover::Plain(how)));
+            plain.push((placed, offset, part, Mover::Plain(how)));
             offset += len;
         }
     }
-    job.share_out(pieces.into_iter(), |(placed, offset, part, mover), buffer| {
+    let work = |(placed, offset, part, mover): Piece<'_>, buffer: &mut Vec<u8>| {
         let how = match mover {
             Mover::Engine(file) => {
                 &file.save(offset, part.storage(), part.span()).map_err(|e| unsaved(placed, e))?
@@ -66,7 +69,10 @@ pub(crate) fn write(job: &Job<'_>, draft: &Draft, path: &Path, tensors: &[Placed
             }
         };
         job.count(part.device(), how, part.nbytes())
-    })
+    };
+    // An engine may rewrite a whole page for a part of it, which would undo a write beside it.
+    job.share_out(by_engine.into_iter(), work)?;
+    job.share_out(plain.into_iter(), work)
 }
 
 fn is_plain_bytes(tensor: &Tensor) -> bool {
@@ -82,7 +88,7 @@ fn bytes_of<'a>(part: &'a Tensor, buffer: &'a mut Vec<u8>) -> storage_core::Resu
     Ok(bytes)
 }
 
-/// Cuts `tensor` into views of at most [`PIECE`] bytes, in row-major order.
+/// Cuts `tensor` into views that stage at most [`PIECE`] bytes, in row-major order.
 fn split(mut tensor: Tensor, parts: &mut Vec<Tensor>) -> storage_core::Result<()> {
     if tensor.nbytes() > PIECE && is_plain_bytes(&tensor) {
         let (storage, span) = (tensor.storage().clone(), tensor.span());
@@ -98,11 +104,15 @@ fn split(mut tensor: Tensor, parts: &mut Vec<Tensor>) -> storage_core::Result<()
         tensor.device().is_host() || is_outermost || strides[dim] == 0
     };
     let dim = shape.iter().position(|&extent| extent > 1).filter(can_cut);
-    let Some(dim) = dim.filter(|_| tensor.nbytes() > PIECE) else {
+    let fetched = if tensor.device().is_host() { 0 } else { tensor.span().len() };
+    let staged = tensor.nbytes().max(fetched);
+    // Rows of sub-byte elements may end within a byte. Reading such a view whole refuses it.
+    let has_whole_bytes = tensor.dtype().bits().is_multiple_of(8);
+    let Some(dim) = dim.filter(|_| staged > PIECE && has_whole_bytes) else {
         parts.push(tensor);
         return Ok(());
     };
-    let rows = (PIECE / tensor.nbytes().div_ceil(shape[dim])).max(1);
+    let rows = (PIECE / staged.div_ceil(shape[dim])).max(1);
     let mut part_shape = shape.to_vec();
     for row in (0..shape[dim]).step_by(rows) {
         part_shape[dim] = rows.min(shape[dim] - row);

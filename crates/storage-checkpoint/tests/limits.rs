@@ -17,6 +17,7 @@ test_support::tests![
     a_save_that_is_killed_leaves_the_old_file_and_nothing_else,
     kills_at_any_moment_leave_one_whole_file,
     a_full_disk_leaves_the_old_file_and_nothing_else,
+    a_save_over_the_file_size_limit_is_an_error,
     a_model_in_a_containers_image_loads_and_is_replaced_on_overlayfs,
     a_model_that_nearly_fills_its_device_takes_little_more_memory,
     more_shards_than_descriptors_load,
@@ -32,6 +33,13 @@ fn model(value: u8, len: usize) -> [(&'static str, Tensor); 1] {
 
 fn weights(path: &str) -> Vec<u8> {
     load(path).unwrap().tensors["w"].to_vec().unwrap()
+}
+
+fn a_save_over_the_file_size_limit_is_an_error() {
+    let tensors = model(1, 2 * MIB);
+    set_limit(Resource::Fsize, MIB as u64);
+    assert_fails!(save(tensors, "model"), Error::Write { .. }, "ulimit -f");
+    assert!(listing(".").is_empty());
 }
 
 fn a_save_that_is_killed_leaves_the_old_file_and_nothing_else() {

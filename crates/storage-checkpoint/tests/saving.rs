@@ -81,11 +81,26 @@ fn tied_weights_and_views_are_saved_as_their_values() {
 }
 
 #[test]
+fn a_thin_slice_of_a_devices_matrix_is_fetched_in_pieces() {
+    let bytes = pattern(16 << 20);
+    let matrix = bytes_on(&opaque::pool("sliced", |_| Ok(())), &bytes);
+    let (column, file) =
+        (view(&matrix, DType::U8, &[4096], &[4096], 1), NamedTempFile::new().unwrap());
+    Saver::new().threads(1).save([("column", column)], &file).unwrap();
+    assert!((1..=4 << 20).contains(&opaque::LONGEST_READ.get()));
+    let saved = load(&file).unwrap().tensors["column"].to_vec::<u8>().unwrap();
+    assert!(saved.iter().eq(bytes[1..].iter().step_by(4096)));
+}
+
+#[test]
 fn what_the_format_cannot_hold_is_named_and_the_old_file_stays() {
     let (folder, data) = (tempdir().unwrap(), bytes_on(&Pool::host(), &pattern(64)));
     let path = folder.path().join("model");
     fs::write(&path, "old").unwrap();
+    const ROW: usize = (4 << 20) + 1;
+    let large = bytes_on(&Pool::host(), &pattern(ROW + 1));
     let cases = [
+        ("odd rows", view(&large, DType::F4, &[2, ROW], &[ROW + 1, 1], 0), "cannot be copied"),
         ("good", data.clone(), "given twice"),
         ("__metadata__", data.clone(), "reserves its name"),
         ("wide", view(&data, DType::C128, &[1], &[1], 0), "has no complex128"),

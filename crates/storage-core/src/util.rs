@@ -1,6 +1,7 @@
 //! Helpers that the sibling crates share.
 
 use bytemuck::Zeroable;
+use rustix::process::{Resource, getrlimit};
 
 use crate::{Error, Result};
 
@@ -9,6 +10,16 @@ use crate::{Error, Result};
 pub fn zeroed<T: Zeroable>(len: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(len)
         .map_err(|()| Error::os("allocating a buffer", std::io::ErrorKind::OutOfMemory))
+}
+
+/// Says why a file cannot have `len` bytes. Trying it would end the process with SIGXFSZ.
+pub fn check_file_size(len: u64) -> Result<(), String> {
+    match getrlimit(Resource::Fsize).current {
+        Some(limit) if limit < len => {
+            Err(format!("it needs {len} bytes and RLIMIT_FSIZE is {limit}; raise `ulimit -f`"))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Pushes what `make` returns. Unlike `push` it makes room first, so that a large value is built in

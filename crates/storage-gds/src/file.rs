@@ -12,6 +12,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use storage_core::process::{PerProcess, lock};
+use storage_core::util::check_file_size;
 use storage_core::{Storage, StorageMut};
 use storage_cuda::Gpu;
 
@@ -166,16 +167,17 @@ impl GdsFile {
         let (len, threads) = (span.range.len(), self.options.threads);
         let reason = match (span.place(), registration) {
             (Place::Host(_), _) => {
-                return self
-                    .plain
-                    .transfer(span, threads)
-                    .map(|()| Transfer::new(IoPath::Host, len));
+                let host = |part: &Span<'_>| {
+                    let moved = self.plain.transfer(part, threads);
+                    moved.map(|()| Transfer::new(IoPath::Host, len))
+                };
+                return if registration.is_ok() { self.by_pages(span, host) } else { host(span) };
             }
             _ if len == 0 => return Ok(Transfer::new(IoPath::Host, 0)),
             (Place::Elsewhere, _) => format!("cuFile does not reach {}", span.device),
             (Place::Cuda(_), Err(refusal)) => refusal.clone(),
             (Place::Cuda(base), Ok(Registration { handle, .. })) => {
-                match self.by_pages(handle, span, base) {
+                match self.by_pages(span, |part| self.through_cufile(handle, part, base)) {
                     Err(error) if !self.options.is_strict && is_refusal(&error) => {
                         error.to_string()
                     }
@@ -208,27 +210,34 @@ impl GdsFile {
             end if span.direction == Direction::Load && end > self.plain.size()? => {
                 Err(self.plain.ended(span))
             }
+            end if span.direction == Direction::Save => check_file_size(end).map_err(|why| {
+                self.plain.failed(call, io::Error::new(ErrorKind::FileTooLarge, why))
+            }),
             _ => Ok(()),
         }
     }
 
     /// A direct write of part of a page reads and rewrites all of it, which could undo another
     /// thread's save of the bytes beside it. So such parts are written one at a time.
-    fn by_pages(&self, handle: &Handle, span: &Span<'_>, base: u64) -> Result<Transfer> {
+    fn by_pages(
+        &self,
+        span: &Span<'_>,
+        transfer: impl Fn(&Span<'_>) -> Result<Transfer>,
+    ) -> Result<Transfer> {
         if span.direction == Direction::Load {
-            return self.through_cufile(handle, span, base);
+            return transfer(span);
         }
         let Some([head, pages, tail]) = span.split_at_pages() else {
             let _turn = turn_at_edges();
-            return self.through_cufile(handle, span, base);
+            return transfer(span);
         };
-        let mut transfer = self.through_cufile(handle, &pages, base)?;
+        let mut report = transfer(&pages)?;
         for edge in [head, tail].iter().filter(|edge| !edge.range.is_empty()) {
             let _turn = turn_at_edges();
             self.plain.transfer(edge, 1)?;
         }
-        transfer.nbytes = span.range.len();
-        Ok(transfer)
+        report.nbytes = span.range.len();
+        Ok(report)
     }
 
     fn through_cufile(&self, handle: &Handle, span: &Span<'_>, base: u64) -> Result<Transfer> {

@@ -1,5 +1,6 @@
 //! A device whose memory the host cannot address.
 
+use std::cell::Cell;
 use std::sync::{Arc, Mutex};
 
 use storage_core::backend::{Backend, DeviceInfo, Memory, Route, register};
@@ -7,6 +8,11 @@ use storage_core::{Device, Pool, Result, Stream, Uuid};
 
 /// The size of the device's memory.
 pub const MEMORY: usize = 256 << 20;
+
+thread_local! {
+    /// The most that this thread has copied from a device at once.
+    pub static LONGEST_READ: Cell<usize> = const { Cell::new(0) };
+}
 
 /// Sees the length of each copy to the device, and may fail it.
 type OnWrite = Arc<dyn Fn(usize) -> Result<()> + Send + Sync>;
@@ -44,6 +50,7 @@ unsafe impl Memory for OpaqueMemory {
     }
 
     fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        LONGEST_READ.set(LONGEST_READ.get().max(into.len()));
         into.copy_from_slice(&self.0.lock().unwrap()[offset..][..into.len()]);
         Ok(())
     }

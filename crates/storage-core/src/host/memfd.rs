@@ -3,8 +3,8 @@
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
-use rustix::process::{Resource, getrlimit};
 
+use crate::util::check_file_size;
 use crate::{Error, Result};
 
 /// A memfd of `len` zero bytes whose size and seals can never change.
@@ -14,11 +14,7 @@ pub fn create(name: &str, len: u64) -> Result<OwnedFd> {
 
 /// A memfd of `len` zero bytes that has a fixed size, and `seals`.
 pub(super) fn create_with(name: &str, len: u64, seals: SealFlags) -> Result<OwnedFd> {
-    // Past this limit the kernel sends SIGXFSZ, which ends the process.
-    if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < len) {
-        let reason = format!("it needs {len} bytes and RLIMIT_FSIZE is {limit}; raise `ulimit -f`");
-        return Err(Error::unavailable("shared memory", reason));
-    }
+    check_file_size(len).map_err(|reason| Error::unavailable("shared memory", reason))?;
     let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
         .map_err(|cause| Error::os("memfd_create", cause))?;
     fs::ftruncate(&fd, len).map_err(|cause| Error::os("ftruncate", cause))?;

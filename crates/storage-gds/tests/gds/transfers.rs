@@ -10,7 +10,7 @@ use rustix::fs::{CWD, MemfdFlags, Mode, memfd_create, mkfifoat};
 use storage_core::Pool;
 use storage_cuda::Gpu;
 use storage_gds::{Error, GdsFile, IoPath, Options};
-use test_support::{MIB, SHORT, assert_fails, fork, tests};
+use test_support::{MIB, SHORT, assert_fails, fork, os, tests};
 
 use crate::*;
 
@@ -27,9 +27,11 @@ tests![
     a_save_waits_for_a_slow_fill,
     a_load_is_not_overwritten_by_earlier_work,
     a_read_past_the_end_is_an_error,
+    a_save_past_the_file_size_limit_is_an_error,
     the_fallback_pins_a_bounded_amount,
     the_fallback_survives_driver_failures,
     host_memory_needs_no_driver,
+    host_memory_is_moved_in_place,
     a_board_reads_straight_into_mapped_memory,
     a_second_gpu_is_reached,
     mistakes_are_named,
@@ -174,6 +176,12 @@ fn a_read_past_the_end_is_an_error() {
     });
 }
 
+fn a_save_past_the_file_size_limit_is_an_error() {
+    let (file, storage) = (GdsFile::create("limited").unwrap(), holding(&[1; 8]));
+    os::set_limit(os::Resource::Fsize, MIB as u64);
+    assert_fails!(file.save(&storage, MIB as u64), Error::Io { .. }, "ulimit -f");
+}
+
 fn the_fallback_pins_a_bounded_amount() {
     set_env("CUDA_SIM_CUFILE", "no-driver");
     let bytes = pattern(64 * MIB, 1);
@@ -206,6 +214,10 @@ fn the_fallback_survives_driver_failures() {
 fn host_memory_needs_no_driver() {
     set_env("CUDA_SIM_PROFILE", "no-device");
     set_env("CUDA_SIM_CUFILE", "no-driver");
+    host_memory_is_moved_in_place();
+}
+
+fn host_memory_is_moved_in_place() {
     let source = test_support::filled(&Pool::host(), 9 * MIB, 4);
     let file = Options::new().strict(true).create("data").unwrap();
     assert_eq!(file.save_range(&source, 5..9 * MIB, 1).unwrap().path, IoPath::Host);
