@@ -98,6 +98,9 @@ impl Draft {
             }
         }
         if let Some(name) = &self.spare_name {
+            if !spare_names::is_called(&self.file, name) {
+                return Err(io::Error::other("another process has removed the unfinished file"));
+            }
             fs::rename(name, &self.destination)?;
             self.spare_name = None;
         }
@@ -118,7 +121,9 @@ impl Draft {
 
 impl Drop for Draft {
     fn drop(&mut self) {
-        if let Some(name) = &self.spare_name {
+        if let Some(name) =
+            self.spare_name.take().filter(|it| spare_names::is_called(&self.file, it))
+        {
             let _ = fs::remove_file(name);
         }
         let _ = self.file.unlock();
@@ -144,5 +149,15 @@ mod tests {
         first.publish().unwrap();
         drop(second);
         assert_eq!((fs::read(&path).unwrap(), count()), (b"one".into(), 1));
+    }
+
+    #[test]
+    fn a_name_that_another_writer_has_taken_is_neither_published_nor_removed() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("model");
+        let draft = Draft::create(&path, 3, false).unwrap();
+        let name = draft.spare_name.clone().unwrap();
+        fs::remove_file(&name).and_then(|()| fs::write(&name, "theirs")).unwrap();
+        assert!(draft.publish().is_err() && !path.exists() && name.exists());
     }
 }

@@ -77,7 +77,7 @@ fn remove_if_unlocked(name: &Path) {
     }
 }
 
-fn is_called(file: &File, name: &Path) -> bool {
+pub(crate) fn is_called(file: &File, name: &Path) -> bool {
     matches!((file.metadata(), name.symlink_metadata()), (Ok(a), Ok(b)) if a.ino() == b.ino())
 }
 

@@ -104,7 +104,9 @@ fn split(mut tensor: Tensor, parts: &mut Vec<Tensor>) -> storage_core::Result<()
         tensor.device().is_host() || is_outermost || strides[dim] == 0
     };
     let dim = shape.iter().position(|&extent| extent > 1).filter(can_cut);
-    let fetched = if tensor.device().is_host() { 0 } else { tensor.span().len() };
+    // Each of a broadcast's rows would fetch as much as the whole.
+    let saves_fetching = !tensor.device().is_host() && dim.is_some_and(|dim| strides[dim] > 0);
+    let fetched = if saves_fetching { tensor.span().len() } else { 0 };
     let staged = tensor.nbytes().max(fetched);
     // Rows of sub-byte elements may end within a byte. Reading such a view whole refuses it.
     let has_whole_bytes = tensor.dtype().bits().is_multiple_of(8);
