@@ -41,7 +41,7 @@ class CopyRefusedError(Error):
 
 
 class PeerError(Error):
-    """The peer is not admitted, speaks another version, or sent something malformed."""
+    """The peer is not admitted, has another version, refused a request, or sent malformed data."""
 
 
 class CheckpointFormatError(Error, ValueError):

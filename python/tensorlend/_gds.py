@@ -6,11 +6,11 @@ from collections.abc import Hashable
 from typing import Any
 
 from . import _native
-from ._errors import InvalidError, UnsupportedError, os_error
+from ._errors import DeviceError, InvalidError, UnsupportedError, os_error
 from ._native import Tensor
 from ._reports import Transfer
 
-_registered: dict[Hashable, _native.RegisteredBuffer] = {}
+_registered: dict[Hashable, tuple[Any, _native.RegisteredBuffer]] = {}
 
 
 def is_available() -> bool:
@@ -23,12 +23,17 @@ def gds_register_buffer(s: object) -> None:
     view = _view_of(s)
     if _key_of(view) in _registered:
         raise InvalidError("the storage is already registered")
-    _registered[_key_of(view)] = _native.RegisteredBuffer(view)
+    _registered[_key_of(view)] = view, _native.RegisteredBuffer(view)
 
 
 def gds_deregister_buffer(s: object) -> None:
     """Undo `gds_register_buffer`."""
-    if _registered.pop(_key_of(_view_of(s)), None) is None:
+    key = _key_of(_view_of(s))
+    if key not in _registered:
+        # Sharing moves a torch storage, and with it the view that was registered.
+        moved = (old for old, (view, _) in list(_registered.items()) if _key_of(view) == key)
+        key = next(moved, None)
+    if _registered.pop(key, None) is None:
         raise InvalidError("the storage is not registered")
 
 
@@ -118,4 +123,7 @@ def _view_of(storage: Any) -> Any:
 
 
 def _key_of(view: Any) -> Hashable:
-    return str(view.device), view.data_ptr(), view.nbytes
+    try:
+        return str(view.device), view.data_ptr(), view.nbytes
+    except DeviceError:  # Its device has no addresses.
+        return id(view)

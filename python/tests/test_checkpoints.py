@@ -123,6 +123,14 @@ def test_saving_into_a_missing_folder_is_an_os_error(tmp_path):
         tl.save(weights(), tmp_path / "nowhere/file")
 
 
+def test_a_dangling_link_and_a_directory_are_their_own_os_errors(tmp_path):
+    (tmp_path / "link").symlink_to("pruned")
+    with pytest.raises(FileNotFoundError, match="pruned"):
+        tl.load(tmp_path / "link")
+    with pytest.raises(IsADirectoryError):
+        tl.save(weights(), tmp_path)
+
+
 def test_an_exception_from_progress_ends_the_work_and_leaves_nothing(path):
     def give_up(done, _total):
         if done:

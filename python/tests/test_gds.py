@@ -46,6 +46,19 @@ def test_torchs_recipe_works_unchanged(path, empty):
 
 
 @apart
+def test_a_buffer_is_deregistered_after_it_has_moved_or_without_an_address():
+    tensor, opaque = torch.zeros(1024), filled(DATA, "vulkan:0")
+    storage = tensor.untyped_storage()
+    gds.gds_register_buffer(storage)
+    gds.gds_register_buffer(opaque)
+    tlt.share(tensor)
+    for each in storage, opaque:
+        gds.gds_deregister_buffer(each)
+        with pytest.raises(tl.InvalidError, match="not registered"):
+            gds.gds_deregister_buffer(each)
+
+
+@apart
 def test_misuse_is_named(path):
     with pytest.raises(FileNotFoundError, match=path.name):
         gds.GdsFile(path, os.O_RDONLY)

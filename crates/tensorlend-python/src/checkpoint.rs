@@ -62,11 +62,11 @@ impl Watcher {
 
     fn observe(&self, Progress { done, total, .. }: Progress) -> PyResult<()> {
         if let Some(callback) = &self.callback {
-            Python::attach(|py| callback.call1(py, (done, total)).map(drop))?;
+            call_python(|py| callback.call1(py, (done, total)).map(drop))?;
         }
         if thread::current().id() == self.caller && lock(&self.last_look).elapsed() > Self::PERIOD {
             *lock(&self.last_look) = Instant::now();
-            Python::attach(|py| py.check_signals())?;
+            call_python(|py| py.check_signals())?;
         }
         Ok(())
     }
@@ -74,6 +74,12 @@ impl Watcher {
     fn outcome<T>(&self, outcome: storage_checkpoint::Result<T>) -> PyResult<T> {
         lock(&self.raised).take().map_or_else(|| outcome.or_raise(), Err)
     }
+}
+
+/// A daemon thread's load or save can outlive the interpreter, and must then stop.
+fn call_python(work: impl FnOnce(Python<'_>) -> PyResult<()>) -> PyResult<()> {
+    Python::try_attach(work)
+        .unwrap_or_else(|| Err(crate::error::Error::new_err("Python is exiting")))
 }
 
 /// `tensorlend.load`: gives the tensors, the metadata and the transfers.

@@ -42,9 +42,20 @@ impl<T, E: IntoException> OrRaise<T> for Result<T, E> {
 pub fn os_error(cause: &io::Error, text: String) -> PyErr {
     Python::attach(|py| {
         let errors = py.import(intern!(py, "tensorlend._errors"))?;
-        errors.call_method1("os_error", (cause.raw_os_error(), text)).map(PyErr::from_value)
+        errors.call_method1("os_error", (errno_of(cause), text)).map(PyErr::from_value)
     })
     .unwrap_or_else(|failure| failure)
+}
+
+/// An error with words of its own has lost its number.
+fn errno_of(cause: &io::Error) -> Option<i32> {
+    cause.raw_os_error().or(match cause.kind() {
+        io::ErrorKind::NotFound => Some(libc::ENOENT),
+        io::ErrorKind::IsADirectory => Some(libc::EISDIR),
+        io::ErrorKind::FileTooLarge => Some(libc::EFBIG),
+        io::ErrorKind::InvalidInput => Some(libc::EINVAL),
+        _ => None,
+    })
 }
 
 /// The exception for `error`, with `text` as its message.
