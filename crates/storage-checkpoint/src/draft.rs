@@ -1,7 +1,7 @@
 //! A file that takes its name only once it is whole and on the disk.
 //!
 //! Where the file system has `O_TMPFILE`, a draft has no name while it is written. No system call
-//! links over an existing file, so a replacement then has a spare name from one call to the next.
+//! links over an existing file, so a replacement then has a spare name just before its rename.
 //! Elsewhere it has that name all along.
 
 use std::fs::{self, File, Metadata, OpenOptions};
@@ -41,7 +41,7 @@ impl Draft {
         }
         let destination = path::absolute(destination)?;
         let folder = destination.parent().unwrap_or(&destination).to_owned();
-        check_file_size(len).map_err(|why| io::Error::new(ErrorKind::FileTooLarge, why))?;
+        check_file_size(len)?;
         spare_names::sweep(&folder);
 
         let mut options = OpenOptions::new();

@@ -13,6 +13,7 @@ pub fn share_out<P, S: Default, E: Send>(
     pieces: impl Iterator<Item = P> + Send,
     work: impl Fn(P, &mut S) -> Result<(), E> + Sync,
 ) -> Result<(), E> {
+    let threads = threads.min(pieces.size_hint().1.unwrap_or(usize::MAX));
     let queue = Mutex::new(Ok(pieces));
     let take = || lock(&queue).as_mut().ok()?.next();
     let drain = || {

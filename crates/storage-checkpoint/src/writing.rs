@@ -7,18 +7,9 @@ use std::path::Path;
 use storage_core::{DType, Tensor};
 
 use crate::draft::Draft;
-use crate::engine::EngineFile;
 use crate::job::{Job, PIECE, Way, staging};
 use crate::layout::Placed;
 use crate::{Error, IoPath, Result, Transfer};
-
-enum Mover<'a> {
-    Engine(&'a dyn EngineFile),
-    Plain(&'a Transfer),
-}
-
-/// A part of a tensor, and its place in the file.
-type Piece<'a> = (&'a Placed, u64, Tensor, Mover<'a>);
 
 pub(crate) fn write(job: &Job<'_>, draft: &Draft, path: &Path, tensors: &[Placed]) -> Result<()> {
     let unsaved = |placed: &Placed, cause| Error::Unsaved {
@@ -39,8 +30,8 @@ pub(crate) fn write(job: &Job<'_>, draft: &Draft, path: &Path, tensors: &[Placed
     for placed in tensors() {
         let (tensor, mut offset) = (&placed.tensor, placed.offset);
         let how = match &ways[&tensor.device()] {
-            Way::Engine(file) if is_plain_bytes(tensor) => {
-                by_engine.push((placed, offset, tensor.clone(), Mover::Engine(&**file)));
+            Way::Engine(file) if tensor.is_plain_bytes() => {
+                by_engine.push((placed, file));
                 continue;
             }
             Way::Engine(_) => &gathered,
@@ -51,32 +42,21 @@ pub(crate) fn write(job: &Job<'_>, draft: &Draft, path: &Path, tensors: &[Placed
         split(tensor.clone(), &mut parts).map_err(|cause| unsaved(placed, cause))?;
         for part in parts {
             let len = part.nbytes() as u64;
-            plain.push((placed, offset, part, Mover::Plain(how)));
+            plain.push((placed, offset, part, how));
             offset += len;
         }
     }
-    let work = |(placed, offset, part, mover): Piece<'_>, buffer: &mut Vec<u8>| {
-        let how = match mover {
-            Mover::Engine(file) => {
-                &file.save(offset, part.storage(), part.span()).map_err(|e| unsaved(placed, e))?
-            }
-            Mover::Plain(how) => {
-                let bytes = bytes_of(&part, buffer).map_err(|cause| unsaved(placed, cause))?;
-                draft
-                    .write(offset, bytes)
-                    .map_err(|cause| Error::Write { path: path.into(), cause })?;
-                how
-            }
-        };
-        job.count(part.device(), how, part.nbytes())
-    };
     // An engine may rewrite a whole page for a part of it, which would undo a write beside it.
-    job.share_out(by_engine.into_iter(), work)?;
-    job.share_out(plain.into_iter(), work)
-}
-
-fn is_plain_bytes(tensor: &Tensor) -> bool {
-    tensor.is_contiguous() && (tensor.offset() * tensor.dtype().bits()).is_multiple_of(8)
+    job.share_out(by_engine.into_iter(), |(placed, file), _| {
+        let Placed { tensor, offset, .. } = placed;
+        let how = file.save(*offset, tensor.storage(), tensor.span());
+        job.count(tensor.device(), &how.map_err(|cause| unsaved(placed, cause))?, tensor.nbytes())
+    })?;
+    job.share_out(plain.into_iter(), |(placed, offset, part, how), buffer| {
+        let bytes = bytes_of(&part, buffer).map_err(|cause| unsaved(placed, cause))?;
+        draft.write(offset, bytes).map_err(|cause| Error::Write { path: path.into(), cause })?;
+        job.count(part.device(), how, part.nbytes())
+    })
 }
 
 fn bytes_of<'a>(part: &'a Tensor, buffer: &'a mut Vec<u8>) -> storage_core::Result<&'a [u8]> {
@@ -90,7 +70,7 @@ fn bytes_of<'a>(part: &'a Tensor, buffer: &'a mut Vec<u8>) -> storage_core::Resu
 
 /// Cuts `tensor` into views that stage at most [`PIECE`] bytes, in row-major order.
 fn split(mut tensor: Tensor, parts: &mut Vec<Tensor>) -> storage_core::Result<()> {
-    if tensor.nbytes() > PIECE && is_plain_bytes(&tensor) {
+    if tensor.nbytes() > PIECE && tensor.is_plain_bytes() {
         let (storage, span) = (tensor.storage().clone(), tensor.span());
         tensor = Tensor::strided(storage, DType::U8, &[span.len()], &[1], span.start)?;
     }

@@ -1,5 +1,7 @@
 //! Helpers that the sibling crates share.
 
+use std::io::{self, ErrorKind};
+
 use bytemuck::Zeroable;
 use rustix::process::{Resource, getrlimit};
 
@@ -9,17 +11,24 @@ use crate::{Error, Result};
 /// reason to abort.
 pub fn zeroed<T: Zeroable>(len: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(len)
-        .map_err(|()| Error::os("allocating a buffer", std::io::ErrorKind::OutOfMemory))
+        .map_err(|()| Error::os("allocating a buffer", ErrorKind::OutOfMemory))
 }
 
 /// Says why a file cannot have `len` bytes. Trying it would end the process with SIGXFSZ.
-pub fn check_file_size(len: u64) -> Result<(), String> {
+pub fn check_file_size(len: u64) -> io::Result<()> {
     match getrlimit(Resource::Fsize).current {
         Some(limit) if limit < len => {
-            Err(format!("it needs {len} bytes and RLIMIT_FSIZE is {limit}; raise `ulimit -f`"))
+            let why =
+                format!("it needs {len} bytes and RLIMIT_FSIZE is {limit}; raise `ulimit -f`");
+            Err(io::Error::new(ErrorKind::FileTooLarge, why))
         }
         _ => Ok(()),
     }
+}
+
+/// The words of the cause of `error`, if it has one. libloading keeps the dynamic loader's there.
+pub fn reason_of(error: &dyn std::error::Error) -> String {
+    error.source().unwrap_or(error).to_string()
 }
 
 /// Pushes what `make` returns. Unlike `push` it makes room first, so that a large value is built in

@@ -210,9 +210,9 @@ impl GdsFile {
             end if span.direction == Direction::Load && end > self.plain.size()? => {
                 Err(self.plain.ended(span))
             }
-            end if span.direction == Direction::Save => check_file_size(end).map_err(|why| {
-                self.plain.failed(call, io::Error::new(ErrorKind::FileTooLarge, why))
-            }),
+            end if span.direction == Direction::Save => {
+                check_file_size(end).map_err(|cause| self.plain.failed(call, cause))
+            }
             _ => Ok(()),
         }
     }

@@ -153,7 +153,9 @@ impl Tensor {
         (0, run)
     }
 
-    fn is_plain_bytes(&self) -> bool {
+    /// Whether the elements are exactly the bytes of [`Tensor::span`], in order.
+    #[doc(hidden)]
+    pub fn is_plain_bytes(&self) -> bool {
         self.is_contiguous() && (self.offset * self.dtype.bits()).is_multiple_of(8)
     }
 

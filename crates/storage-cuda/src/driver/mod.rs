@@ -25,13 +25,14 @@ mod streams;
 mod table;
 mod vmm;
 
+use std::env;
 use std::ffi::OsString;
-use std::{env, error};
 
 use cudarc::driver::sys::CUresult;
 use libloading::Library;
 use storage_core::Error;
 use storage_core::process::{Generation, StartOnce};
+use storage_core::util::reason_of;
 
 pub use context::CurrentContext;
 pub(crate) use context::{Context, Hardware};
@@ -92,12 +93,9 @@ impl Driver {
 fn load() -> Result<Library, String> {
     // SAFETY: a CUDA driver's constructors have no preconditions.
     let open = |name: OsString| unsafe { Library::new(name) };
-    let cause = |failure: libloading::Error| {
-        error::Error::source(&failure).map_or_else(|| failure.to_string(), ToString::to_string)
-    };
     if let Some(path) = env::var_os(LIBRARY_VARIABLE).filter(|path| !path.is_empty()) {
         return open(path).map_err(|failure| {
-            format!("no driver library at {LIBRARY_VARIABLE}: {}", cause(failure))
+            format!("no driver library at {LIBRARY_VARIABLE}: {}", reason_of(&failure))
         });
     }
     // The driver's own name comes first: the other is often the toolkit's stub.
@@ -105,7 +103,7 @@ fn load() -> Result<Library, String> {
     found.or_else(|first| open("libcuda.so".into()).or(Err(first))).map_err(|failure| {
         format!(
             "no driver library ({}); install NVIDIA's driver, or give the container the GPU",
-            cause(failure)
+            reason_of(&failure)
         )
     })
 }

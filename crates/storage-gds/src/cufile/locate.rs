@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs, mem};
 
 use libloading::Library;
+use storage_core::util::reason_of;
 
 const VARIABLE: &str = "TENSORLEND_CUFILE_LIBRARY";
 const NAME: &str = "libcufile.so.0";
@@ -38,9 +39,7 @@ pub unsafe fn function<F: Copy>(library: &'static Library, name: &str) -> Result
 
 fn open(path: &Path) -> Result<Library, String> {
     // SAFETY: a library of this name is trusted to be cuFile.
-    unsafe { Library::new(path) }.map_err(|error| {
-        std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string)
-    })
+    unsafe { Library::new(path) }.map_err(|error| reason_of(&error))
 }
 
 /// Never one that depends on the working directory.

@@ -10,6 +10,7 @@ use std::sync::Mutex;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use storage_core::process::{delay_fork, lock};
+use storage_core::util::reason_of;
 use storage_core::{Error, Result};
 
 use crate::Builder;
@@ -88,11 +89,6 @@ pub unsafe fn load_plugin(path: impl AsRef<Path>) -> Result<Plugin> {
     let plugin = Plugin { name, path: absolute.unwrap_or_else(|| path.into()) };
     loaded.push((address.addr(), plugin.clone()));
     Ok(plugin)
-}
-
-/// The dynamic loader's own words.
-fn reason_of(error: &libloading::Error) -> String {
-    std::error::Error::source(error).unwrap_or(error).to_string()
 }
 
 /// # Safety
