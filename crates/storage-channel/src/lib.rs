@@ -31,6 +31,7 @@ mod queue;
 mod report;
 mod ring;
 mod socket;
+mod socket_file;
 mod wait;
 
 pub use connection::{Connection, Receiver, STAGED_ROUTE, Sender, pair};

@@ -1,18 +1,16 @@
 //! Connections by socket path.
 
-use std::fs::{self, File, Permissions};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
-use std::path::{self, Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+use std::time::Duration;
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use storage_core::faults::Step;
+use rustix::net::{self, SocketFlags, SocketType};
 use storage_core::process::{Backoff, LocalFd, delay_fork};
 
 use crate::connection::refuse;
+use crate::socket_file::{self, SocketFile, new_socket};
 use crate::wait::Patience;
 use crate::{Connection, Error, Options, Result};
 
@@ -44,9 +42,9 @@ pub fn connect(path: impl AsRef<Path>) -> Result<Connection> {
 /// It admits only its own user unless told otherwise, and does not work in a forked child.
 #[derive(Debug)]
 pub struct Listener {
+    /// Dropped first: once the socket is closed, the path may be a successor's.
+    file: SocketFile,
     socket: LocalFd,
-    path: PathBuf,
-    inode: u64,
     options: Options,
 }
 
@@ -55,23 +53,11 @@ impl Options {
     /// other file, is an error.
     pub fn listen(&self, path: impl AsRef<Path>) -> Result<Listener> {
         self.check()?;
-        let given = path.as_ref();
-        let cannot = |reason: String| Error::CannotListen { path: given.to_owned(), reason };
-        let path = path::absolute(given).map_err(|cause| cannot(cause.to_string()))?;
-        let address = Address::of(&path).map_err(|cause| cannot(cause.to_string()))?;
-        let socket = new_socket(SocketType::SEQPACKET)?;
-        if net::bind(socket.get()?, &address.address).is_err() {
-            take_over(socket.get()?, &path, &address).map_err(cannot)?;
-        }
-        let inode = fs::symlink_metadata(&path).map_err(|cause| cannot(cause.to_string()))?.ino();
-        let listener = Listener { socket, path, inode, options: self.clone() };
-        if self.admits_others() {
-            fs::set_permissions(&listener.path, Permissions::from_mode(0o666))
-                .map_err(|cause| cannot(cause.to_string()))?;
-        }
-        Step::SocketBound.reached();
-        net::listen(listener.socket.get()?, 4096).map_err(|cause| Error::os("listen", cause))?;
-        Ok(listener)
+        let (path, socket) = (path.as_ref(), new_socket(SocketType::SEQPACKET)?);
+        let file = SocketFile::bind(socket.get()?, path, self.admits_others())
+            .map_err(|reason| Error::CannotListen { path: path.to_owned(), reason })?;
+        net::listen(socket.get()?, 4096).map_err(|cause| Error::os("listen", cause))?;
+        Ok(Listener { file, socket, options: self.clone() })
     }
 
     /// Connects to the listener at `path`, and fails at once if there is none. This does not wait
@@ -91,7 +77,7 @@ impl Options {
         let fd = socket.get()?;
         let mut patience = Patience::new(timeout, self.interruptible);
         let mut pauses = Backoff::default();
-        while let Err(cause) = Address::of(path).and_then(|to| net::connect(fd, &to.address)) {
+        while let Err(cause) = socket_file::connect(fd, path) {
             let may_appear = awaits && matches!(cause, Errno::NOENT | Errno::CONNREFUSED);
             match patience.left() {
                 Some(_) if may_appear || cause == Errno::AGAIN => patience.pause(pauses.step())?,
@@ -148,25 +134,8 @@ impl Listener {
 
     /// The absolute path of the socket.
     pub fn path(&self) -> &Path {
-        &self.path
+        self.file.path()
     }
-}
-
-impl Drop for Listener {
-    fn drop(&mut self) {
-        let is_ours =
-            || fs::symlink_metadata(&self.path).is_ok_and(|file| file.ino() == self.inode);
-        if self.socket.get().is_ok() && is_ours() {
-            let _ = fs::remove_file(&self.path);
-        }
-    }
-}
-
-fn new_socket(kind: SocketType) -> Result<LocalFd> {
-    let _delay = delay_fork();
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket = net::socket_with(AddressFamily::UNIX, kind, flags, None);
-    Ok(LocalFd::new(socket.map_err(|cause| Error::os("socket", cause))?))
 }
 
 fn peer_user(socket: BorrowedFd<'_>) -> Result<u32> {
@@ -174,72 +143,4 @@ fn peer_user(socket: BorrowedFd<'_>) -> Result<u32> {
     let credentials =
         nix::sys::socket::getsockopt(&socket, nix::sys::socket::sockopt::PeerCredentials);
     Ok(credentials.map_err(|cause| Error::os("SO_PEERCRED", cause))?.uid())
-}
-
-/// A socket address for a path of any length.
-struct Address {
-    address: SocketAddrUnix,
-    _directory: Option<OwnedFd>,
-}
-
-impl Address {
-    fn of(path: &Path) -> Result<Self, Errno> {
-        match (SocketAddrUnix::new(path), path.parent().zip(path.file_name())) {
-            (Err(Errno::NAMETOOLONG), Some((parent, name))) => {
-                let flags = rustix::fs::OFlags::PATH | rustix::fs::OFlags::CLOEXEC;
-                let directory = rustix::fs::open(parent, flags, rustix::fs::Mode::empty())?;
-                let short = PathBuf::from(format!("/proc/self/fd/{}", directory.as_raw_fd()));
-                let address = SocketAddrUnix::new(short.join(name))?;
-                Ok(Self { address, _directory: Some(directory) })
-            }
-            (address, _) => Ok(Self { address: address?, _directory: None }),
-        }
-    }
-}
-
-/// Binds in place of a dead listener, or says why not.
-fn take_over(socket: BorrowedFd<'_>, path: &Path, address: &Address) -> Result<(), String> {
-    let _turn = lock_directory(path)?;
-    if let Ok(file) = fs::symlink_metadata(path) {
-        if !file.file_type().is_socket() {
-            return Err("it exists and is not a socket".into());
-        }
-        // A datagram socket learns whether anything is bound there without connecting to it.
-        let probe = new_socket(SocketType::DGRAM).map_err(|error| error.to_string())?;
-        let probe = probe.get().map_err(|error| error.to_string())?;
-        match net::connect(probe.as_fd(), &address.address) {
-            Err(Errno::CONNREFUSED) => fs::remove_file(path).map_err(|cause| cause.to_string())?,
-            Ok(()) | Err(Errno::PROTOTYPE) => return Err("a live listener is there".into()),
-            Err(Errno::NOENT) => {}
-            Err(cause) => return Err(cause.to_string()),
-        }
-    }
-    Step::SocketRemoved.reached();
-    net::bind(socket, &address.address).map_err(|cause| match cause {
-        Errno::ADDRINUSE => "a live listener is there".into(),
-        _ => cause.to_string(),
-    })
-}
-
-/// Keeps two successors from removing each other's socket. A lock file would be left behind.
-fn lock_directory(path: &Path) -> Result<Option<DirectoryLock>, String> {
-    let Some(directory) = path.parent().and_then(|parent| File::open(parent).ok()) else {
-        return Ok(None);
-    };
-    let (deadline, mut pauses) = (Instant::now() + Duration::from_secs(2), Backoff::default());
-    while let Err(fs::TryLockError::WouldBlock) = directory.try_lock() {
-        if !pauses.sleep(Some(deadline)) {
-            return Err("another process keeps its directory locked".into());
-        }
-    }
-    Ok(Some(DirectoryLock(directory)))
-}
-
-/// Unlocks by name, since a forked child's copy of the descriptor would keep the lock.
-struct DirectoryLock(File);
-
-impl Drop for DirectoryLock {
-    fn drop(&mut self) {
-        let _ = self.0.unlock();
-    }
 }

@@ -5,6 +5,7 @@
 //! lets go. All three are real processes, and so is the victim's heir.
 
 mod hook;
+mod listening;
 mod owner;
 mod scenarios;
 mod victim;
@@ -12,5 +13,5 @@ mod way;
 mod witness;
 
 fn main() {
-    test_support::run(&[scenarios::TESTS]);
+    test_support::run(&[scenarios::TESTS, listening::TESTS]);
 }

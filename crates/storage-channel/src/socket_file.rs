@@ -1,0 +1,171 @@
+//! A socket's place in the file system: taking it, opening it to others, and reaching it.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::path::{self, Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use storage_core::faults::Step;
+use storage_core::process::{Backoff, Generation, LocalFd, delay_fork};
+
+use crate::{Error, Result};
+
+/// The mode of a file that is about to be opened to other users. `bind` applies the umask, so it
+/// cannot be made open, and this tells a client that comes in between from one that is shut out.
+const UNOPENED: u32 = 0o200;
+const OPEN: u32 = 0o666;
+
+/// The file of a bound socket, which is removed when the process that made it drops this.
+#[derive(Debug)]
+pub(crate) struct SocketFile {
+    path: PathBuf,
+    inode: u64,
+    generation: Generation,
+}
+
+impl SocketFile {
+    /// Binds `socket` at `path`, in place of a dead one if need be, or says why not.
+    pub fn bind(socket: BorrowedFd<'_>, path: &Path, is_for_others: bool) -> Result<Self, String> {
+        let path = path::absolute(path).map_err(|cause| cause.to_string())?;
+        let address = Address::of(&path).map_err(|cause| cause.to_string())?;
+        if is_for_others {
+            // The file takes its mode from the socket. Without the mark, listening still works.
+            let _ = rustix::fs::fchmod(socket, Mode::from_raw_mode(UNOPENED));
+        }
+        if net::bind(socket, &address.address).is_err() {
+            take_over(socket, &path, &address)?;
+        }
+        let inode = fs::symlink_metadata(&path).map_err(|cause| cause.to_string())?.ino();
+        let file = Self { path, inode, generation: Generation::current() };
+        Step::SocketBound.reached();
+        if is_for_others {
+            file.open_to_all().map_err(|cause| cause.to_string())?;
+        }
+        Ok(file)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    fn is(&self, found: &fs::Metadata) -> bool {
+        found.ino() == self.inode && found.file_type().is_socket()
+    }
+
+    /// Not by path: whoever can write the directory could put a link to another file there.
+    fn open_to_all(&self) -> io::Result<()> {
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let found = File::from(rustix::fs::open(&self.path, flags, Mode::empty())?);
+        if !self.is(&found.metadata()?) {
+            return Err(io::Error::other("another file has taken its place"));
+        }
+        fs::set_permissions(path_of(&found), Permissions::from_mode(OPEN))
+    }
+}
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        let is_ours = || fs::symlink_metadata(&self.path).is_ok_and(|found| self.is(&found));
+        if self.generation.is_current() && is_ours() {
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+/// A file that is yet to be opened refuses the connection, like any socket that does not listen.
+pub(crate) fn connect(socket: BorrowedFd<'_>, path: &Path) -> Result<(), Errno> {
+    let to = Address::of(path)?;
+    let is_unopened = || fs::metadata(path).is_ok_and(|file| file.mode() & 0o777 == UNOPENED);
+    let attempt = || match net::connect(socket, &to.address) {
+        Err(Errno::ACCESS) if is_unopened() => Err(Errno::CONNREFUSED),
+        outcome => outcome,
+    };
+    match attempt() {
+        // The file may have been opened between the denial and the look at its mode.
+        Err(Errno::ACCESS) => attempt(),
+        outcome => outcome,
+    }
+}
+
+pub(crate) fn new_socket(kind: SocketType) -> Result<LocalFd> {
+    let _delay = delay_fork();
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = net::socket_with(AddressFamily::UNIX, kind, flags, None);
+    Ok(LocalFd::new(socket.map_err(|cause| Error::os("socket", cause))?))
+}
+
+fn path_of(descriptor: &impl AsRawFd) -> PathBuf {
+    format!("/proc/self/fd/{}", descriptor.as_raw_fd()).into()
+}
+
+/// A socket address for a path of any length.
+struct Address {
+    address: SocketAddrUnix,
+    _directory: Option<OwnedFd>,
+}
+
+impl Address {
+    fn of(path: &Path) -> Result<Self, Errno> {
+        match (SocketAddrUnix::new(path), path.parent().zip(path.file_name())) {
+            (Err(Errno::NAMETOOLONG), Some((parent, name))) => {
+                let flags = OFlags::PATH | OFlags::CLOEXEC;
+                let directory = rustix::fs::open(parent, flags, Mode::empty())?;
+                let address = SocketAddrUnix::new(path_of(&directory).join(name))?;
+                Ok(Self { address, _directory: Some(directory) })
+            }
+            (address, _) => Ok(Self { address: address?, _directory: None }),
+        }
+    }
+}
+
+/// Binds in place of a dead listener, or says why not.
+fn take_over(socket: BorrowedFd<'_>, path: &Path, address: &Address) -> Result<(), String> {
+    let _turn = lock_directory(path)?;
+    if let Ok(file) = fs::symlink_metadata(path) {
+        if !file.file_type().is_socket() {
+            return Err("it exists and is not a socket".into());
+        }
+        // A datagram socket learns whether anything is bound there without connecting to it.
+        let probe = new_socket(SocketType::DGRAM).map_err(|error| error.to_string())?;
+        let probe = probe.get().map_err(|error| error.to_string())?;
+        match net::connect(probe.as_fd(), &address.address) {
+            Err(Errno::CONNREFUSED) => fs::remove_file(path).map_err(|cause| cause.to_string())?,
+            Ok(()) | Err(Errno::PROTOTYPE) => return Err("a live listener is there".into()),
+            Err(Errno::NOENT) => {}
+            Err(cause) => return Err(cause.to_string()),
+        }
+    }
+    Step::SocketRemoved.reached();
+    net::bind(socket, &address.address).map_err(|cause| match cause {
+        Errno::ADDRINUSE => "a live listener is there".into(),
+        _ => cause.to_string(),
+    })
+}
+
+/// Keeps two successors from removing each other's socket. A lock file would be left behind.
+fn lock_directory(path: &Path) -> Result<Option<DirectoryLock>, String> {
+    let Some(directory) = path.parent().and_then(|parent| File::open(parent).ok()) else {
+        return Ok(None);
+    };
+    let (deadline, mut pauses) = (Instant::now() + Duration::from_secs(2), Backoff::default());
+    while let Err(fs::TryLockError::WouldBlock) = directory.try_lock() {
+        if !pauses.sleep(Some(deadline)) {
+            return Err("another process keeps its directory locked".into());
+        }
+    }
+    Ok(Some(DirectoryLock(directory)))
+}
+
+/// Unlocks by name, since a forked child's copy of the descriptor would keep the lock.
+struct DirectoryLock(File);
+
+impl Drop for DirectoryLock {
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
