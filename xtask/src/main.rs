@@ -4,6 +4,7 @@ mod aarch64;
 mod asan;
 mod bench;
 mod chart;
+mod clues;
 mod conda;
 mod fuzz;
 mod gpu_bundle;

@@ -4,6 +4,7 @@
 
 use std::mem::take;
 
+use crate::clues::Clues;
 use crate::tally::{Skip, Tally};
 
 const UNNAMED: &str = "a test";
@@ -17,12 +18,14 @@ pub struct TestOutput {
     /// From the harness, which may repeat those above.
     ignored: Vec<Skip>,
     failed: Vec<String>,
+    clues: Clues,
 }
 
 impl TestOutput {
     pub fn read(&mut self, line: &str) {
         let test = line.strip_prefix("test ").and_then(|rest| rest.split_once(" ... "));
         let (name, rest) = test.map_or(("", line), |(name, rest)| (name.trim(), rest));
+        self.clues.read(line);
         if is_closing(line) {
             self.close(line);
         } else if let Some(announcement) = rest.strip_prefix("SKIP ") {
@@ -56,7 +59,8 @@ impl TestOutput {
         let returned_early = skips.len().saturating_sub(skipped);
         skips.resize_with(skipped + returned_early, || Skip::new(UNNAMED, NO_REASON));
 
-        let mut failures = take(&mut self.failed);
+        let clues = take(&mut self.clues);
+        let mut failures: Vec<_> = self.failed.drain(..).map(|test| clues.explain(&test)).collect();
         failures.resize(count(&["failed", "error", "errors"]), UNNAMED.to_owned());
         let passed = count(&["passed"]).saturating_sub(returned_early);
         self.tally.add(Tally { passed, failures, skips });
@@ -117,6 +121,31 @@ mod tests {
             "test result: ok. 4 passed; 0 failed; 0 ignored; 0 measured; 0 filtered out",
         ]);
         assert_eq!((tally.passed, tally.failures), (7, vec!["pool::grows".to_owned()]));
+    }
+
+    #[test]
+    fn a_failure_comes_with_its_own_panics() {
+        let tally = read(&[
+            "thread 'passes' (7) panicked at a.rs:1:1:",
+            "on purpose",
+            "thread 'grows' (8) panicked at b.rs:2:2:",
+            "too small",
+            "stack backtrace:",
+            "test grows ... FAILED",
+            "test result: FAILED. 1 passed; 1 failed; 0 ignored; 0 measured; 0 filtered out",
+            "test users::waits ... FAILED",
+            "---- users::waits ----",
+            "exit status: 101",
+            "",
+            "thread 'main' (9) panicked at c.rs:3:3:",
+            "denied",
+            "test result: FAILED. 0 passed; 1 failed; 0 ignored; 0 measured; 0 filtered out",
+        ]);
+        let expected = [
+            "grows\n    thread 'grows' (8) panicked at b.rs:2:2:\n    too small",
+            "users::waits\n    exit status: 101\n    thread 'main' (9) panicked at c.rs:3:3:\n    denied",
+        ];
+        assert_eq!(tally.failures, expected);
     }
 
     #[test]
