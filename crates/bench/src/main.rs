@@ -4,6 +4,7 @@
 
 mod checkpoint;
 mod death;
+mod footprint;
 mod handoff;
 mod report;
 mod scale;

@@ -66,6 +66,13 @@ impl Process {
         blocks.values().sum::<u64>() as usize * 512
     }
 
+    /// The bytes of a field of its `status`, such as `VmHWM`.
+    pub fn memory(self, field: &str) -> usize {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.0.as_raw_pid())).unwrap();
+        let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+        value.unwrap().trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+    }
+
     fn thread_statuses(self) -> Vec<String> {
         let read = |task: PathBuf| fs::read_to_string(task.join("status"));
         self.entries("task").into_iter().flat_map(read).collect()

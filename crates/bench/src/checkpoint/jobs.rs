@@ -1,6 +1,6 @@
 //! What one fresh process measures.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::hint::black_box;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -58,7 +58,10 @@ impl Job {
                 let tensors = touched(attach(socket)?.tensors)?;
                 timed(|| touched(tensors))
             }
-            Self::PeakMemory(model) => touched(load(model)?.tensors).and_then(|_| peak_memory()),
+            Self::PeakMemory(model) => {
+                touched(load(model)?.tensors)?;
+                Ok(crate::footprint::peak()? as f64 / MIB)
+            }
             Self::Save { model, to } => {
                 let tensors = load(model)?.tensors;
                 timed(|| Ok(save(&tensors, to)?))
@@ -84,12 +87,6 @@ fn touched(tensors: Tensors) -> Result<Tensors> {
     }
     ensure!(black_box(sum) > 0, "the weights are all zero");
     Ok(tensors)
-}
-
-fn peak_memory() -> Result<f64> {
-    let status = fs::read_to_string("/proc/self/status")?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).context("no VmHWM")?;
-    Ok(line.trim_end_matches("kB").trim().parse::<f64>()? * 1024.0 / MIB)
 }
 
 /// Reads the file into one small buffer for each thread, and keeps nothing.

@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use storage_channel::{Connection, Listener, Message, Options};
 use storage_core::{Handle, Pool, Storage};
 
-use super::{GROUP, Job, footprint};
+use super::{GROUP, Job};
+use crate::footprint;
 use crate::worker::{Crew, PATIENCE};
 
 /// Words to a holder, which answers each. It keeps the storages of every other message.

@@ -1,6 +1,5 @@
 //! Time and memory under four large loads, beside ten times those of a tenth of each.
 
-mod footprint;
 mod loads;
 
 use std::path::PathBuf;

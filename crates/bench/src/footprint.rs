@@ -18,6 +18,11 @@ pub fn private() -> Result<u64> {
     Ok(bytes)
 }
 
+/// The most bytes that it has had resident.
+pub fn peak() -> Result<u64> {
+    Ok(fs::read_to_string("/proc/self/status")?.lines().map(|line| field(line, "VmHWM:")).sum())
+}
+
 /// Bytes in the segments and ledgers that it has open, whoever touched them, mapped or not.
 pub fn shared() -> Result<u64> {
     let links = fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.path());
