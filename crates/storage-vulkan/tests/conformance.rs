@@ -77,6 +77,32 @@ fn bad_imports_are_errors_and_leak_nothing(device: Device) -> Outcome {
     Ok(())
 }
 
+/// Every later release must write the same, since an import compares it with its own.
+fn exports_are_as_in_wire_version_1(device: Device) -> Outcome {
+    const LEN: u64 = 1 << 16;
+    let (route, context) = (device.route("vulkan-ipc")?, storage_vulkan::context(device)?);
+    let mut ids = vk::PhysicalDeviceIDProperties::default();
+    let mut properties = vk::PhysicalDeviceProperties2::default().push_next(&mut ids);
+    // SAFETY: the physical device is the instance's.
+    unsafe {
+        context
+            .instance()
+            .get_physical_device_properties2(context.physical_device(), &mut properties);
+    }
+    let version = properties.properties.driver_version.to_le_bytes();
+    let driver = [&ids.driver_uuid[..], &version].concat();
+    assert_eq!(route.viable(device)?, driver);
+
+    let memory = backend("vulkan")?.allocate(device, LEN as usize, None)?;
+    let Exported { bytes, descriptors, .. } = route.export(&*memory, None)?;
+    // The allocation's size, the range's offset, and that it was not adopted.
+    let start = [&[0x80, 0x80, 0x04, 0, 0], &driver[..]].concat();
+    let (memory_type, size) = bytes.strip_prefix(&*start).expect("the start").split_at(4);
+    assert!((u32::from_le_bytes(memory_type.try_into()?) as usize) < vk::MAX_MEMORY_TYPES);
+    assert_eq!((size, descriptors.len()), (&LEN.to_le_bytes()[..], 1));
+    Ok(())
+}
+
 fn misuse_is_named(device: Device) -> Outcome {
     let storages = Pool::builder(device).alignment(256).build()?.allocate_many(&[10, 10])?;
     let (first, second) = (storages[0].vulkan_buffer()?, storages[1].vulkan_buffer()?);
@@ -91,9 +117,10 @@ fn misuse_is_named(device: Device) -> Outcome {
 /// Checks that need a fresh process, each with text that its failure must have, if it is to fail.
 type Check = (&'static str, fn(Device) -> Outcome, Option<&'static str>);
 
-const CHECKS: [Check; 3] = [
+const CHECKS: [Check; 4] = [
     ("the_validation_layer_is_heard", break_a_rule, Some("a process printed \"Validation Error")),
     ("bad_imports_are_errors_and_leak_nothing", bad_imports_are_errors_and_leak_nothing, None),
+    ("exports_are_as_in_wire_version_1", exports_are_as_in_wire_version_1, None),
     ("misuse_is_named", misuse_is_named, None),
 ];
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use cuda_sim::{Object, live};
 use storage_channel::Options;
 use storage_core::backend::Exported;
-use storage_core::{Error, Pool, Storage};
+use storage_core::{Error, Pool};
 use storage_cuda::cudarc::driver::{CudaContext, result};
 use storage_cuda::{IPC_ROUTE, ROUTE_VARIABLE, VMM_ROUTE};
 use test_support::{MIB, assert_fails, eventually, spawn, tests};
@@ -69,17 +69,11 @@ fn memory_of_a_killed_exporter_is_an_error() {
     assert_fails!(unopened.open(), Error::Unavailable { .. }, "has ended");
 }
 
-fn export(route: &str, storage: &Storage) -> Exported {
-    // SAFETY: no byte is touched.
-    let (memory, _) = unsafe { storage.memory() }.unwrap();
-    cuda().route(route).unwrap().export(memory, None).unwrap()
-}
-
 fn a_broken_handle_is_an_error() {
     let exporter = spawn(|parent| {
         let _kept = [IPC_ROUTE, VMM_ROUTE].map(|route| {
             let storage = rig::holding(&Pool::builder(cuda()).route(route).build().unwrap(), 1);
-            let exported = export(route, &storage);
+            let exported = rig::export(route, &storage);
             parent.send(&[&[0], &exported.bytes[..]].concat(), &exported.descriptors);
             storage
         });

@@ -3,6 +3,7 @@
 
 mod costs;
 mod driver;
+mod exports;
 mod fences;
 mod legacy;
 mod rig;
@@ -11,7 +12,14 @@ mod views;
 
 fn main() {
     cuda_sim::enter();
-    let modules =
-        [costs::TESTS, driver::TESTS, fences::TESTS, legacy::TESTS, routes::TESTS, views::TESTS];
+    let modules = [
+        costs::TESTS,
+        driver::TESTS,
+        exports::TESTS,
+        fences::TESTS,
+        legacy::TESTS,
+        routes::TESTS,
+        views::TESTS,
+    ];
     test_support::run(&modules);
 }

@@ -4,6 +4,7 @@ use std::slice;
 
 use cuda_sim::Gate;
 use storage_channel::{Connection, Message, Options, Receipt};
+use storage_core::backend::Exported;
 use storage_core::{Device, Pool, Storage, Stream, Tensor};
 use storage_cuda::Gpu;
 use test_support::{Child, LONG, Link, spawn};
@@ -42,6 +43,12 @@ pub fn value(storage: &Storage) -> u8 {
 
 pub fn address(storage: &Storage) -> u64 {
     storage.device_address().unwrap().unwrap()
+}
+
+pub fn export(route: &str, storage: &Storage) -> Exported {
+    // SAFETY: no byte is touched.
+    let (memory, _) = unsafe { storage.memory() }.unwrap();
+    cuda().route(route).unwrap().export(memory, None).unwrap()
 }
 
 /// A new stream, held up until the gate is dropped.
