@@ -6,12 +6,16 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::thread;
 
 use common::{bytes_on, opaque, pattern};
 use storage_checkpoint::engine::{self, Engine, EngineFile, Request};
 use storage_checkpoint::{Error, IoPath, Loader, Saver, Transfer, load, save};
 use storage_core::{DType, Device, Pool, Result, Storage, StorageMut, Tensor};
 use tempfile::NamedTempFile;
+use test_support::SHORT;
+
+const PAGE: u64 = 4096;
 
 /// Serves the back end of its name. It reports that path, or with none refuses every file.
 struct Scripted(&'static str, Option<IoPath>);
@@ -44,10 +48,15 @@ impl EngineFile for ScriptedFile {
     }
 
     fn save(&self, offset: u64, from: &Storage, range: Range<usize>) -> Result<Transfer> {
-        let mut bytes = vec![0; range.len()];
-        from.read(range.start, &mut bytes)?;
-        self.0.write_all_at(&bytes, offset).unwrap();
-        Ok(Transfer::new(self.1, bytes.len()))
+        // As cuFile does, it rewrites whole pages, and so undoes any write to them in between.
+        let (start, file_end) = (offset / PAGE * PAGE, self.0.metadata().unwrap().len());
+        let end = (offset + range.len() as u64).next_multiple_of(PAGE).min(file_end);
+        let mut pages = vec![0; (end - start) as usize];
+        self.0.read_exact_at(&mut pages, start).unwrap();
+        thread::sleep(SHORT);
+        from.read(range.start, &mut pages[(offset - start) as usize..][..range.len()])?;
+        self.0.write_all_at(&pages, start).unwrap();
+        Ok(Transfer::new(self.1, range.len()))
     }
 }
 
@@ -100,5 +109,21 @@ fn a_fallback_is_reported_with_its_reason_and_refused_when_strict() {
         assert_eq!((transfer.path, transfer.nbytes), (IoPath::Fallback, 1000));
         assert_eq!(transfer.reason.as_deref(), reason);
         assert!(matches!(loader.strict(true).load(model()), Err(Error::FallbackRefused { .. })));
+    }
+}
+
+#[test]
+fn an_engine_that_rewrites_whole_pages_undoes_no_write_beside_its_own() {
+    let (device, host) = (opaque::pool("paged", |_| Ok(())), Pool::host());
+    // Two pieces and more, so that a second thread starts.
+    let tensors = [("a", &device, 100), ("b", &host, 9 << 20 | 1), ("c", &device, 101)];
+    let file = NamedTempFile::new().unwrap();
+    let saver = Saver::new().threads(2).engine(Arc::new(Scripted("paged", Some(IoPath::Direct))));
+    saver
+        .save(tensors.map(|(name, pool, len)| (name, bytes_on(pool, &pattern(len)))), &file)
+        .unwrap();
+    let saved = load(&file).unwrap().tensors;
+    for (name, _, len) in tensors {
+        assert!(saved[name].as_bytes().unwrap() == pattern(len), "{name}");
     }
 }

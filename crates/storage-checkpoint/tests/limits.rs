@@ -5,17 +5,21 @@ mod common;
 
 use std::fs;
 use std::ops::ControlFlow;
+use std::os::unix::fs::OpenOptionsExt;
 use std::process::Command;
+use std::time::SystemTime;
 
 use common::{bytes_on, entry, framed, listing, opaque, pattern};
 use storage_checkpoint::{Error, Loader, Saver, load, save};
 use storage_core::{Pool, Tensor};
-use test_support::os::{Resource, set_limit};
+use test_support::census::this_process;
+use test_support::os::{self, Resource, set_limit};
 use test_support::{MIB, assert_fails, spawn, spawn_in_namespaces};
 
 test_support::tests![
     a_save_that_is_killed_leaves_the_old_file_and_nothing_else,
     kills_at_any_moment_leave_one_whole_file,
+    a_read_only_draft_of_a_dead_writer_is_removed,
     a_full_disk_leaves_the_old_file_and_nothing_else,
     a_save_over_the_file_size_limit_is_an_error,
     a_model_in_a_containers_image_loads_and_is_replaced_on_overlayfs,
@@ -61,6 +65,17 @@ fn a_save_that_is_killed_leaves_the_old_file_and_nothing_else() {
         saver.kill();
         assert_eq!((weights("model"), listing(".")), (vec![1; 100], vec!["model".into()]));
     }
+}
+
+fn a_read_only_draft_of_a_dead_writer_is_removed() {
+    // Root could open it for writing all the same.
+    os::open_home_to_all();
+    os::become_user(65_534);
+    let mut read_only = fs::File::options();
+    let draft = read_only.write(true).create(true).mode(0o444).open(".tensorlend-x-0.tmp").unwrap();
+    draft.set_modified(SystemTime::UNIX_EPOCH).unwrap();
+    save(model(1, 100), "model").unwrap();
+    assert_eq!(listing("."), ["model"]);
 }
 
 fn kills_at_any_moment_leave_one_whole_file() {
@@ -131,12 +146,6 @@ fn a_model_in_a_containers_image_loads_and_is_replaced_on_overlayfs() {
     container.join();
 }
 
-fn peak_memory() -> usize {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    line.trim_end_matches("kB").trim().parse::<usize>().unwrap() * 1024
-}
-
 fn a_model_that_nearly_fills_its_device_takes_little_more_memory() {
     let len = opaque::MEMORY - 2 * MIB;
     let start = framed(&format!("{{{}}}", entry("w", "U8", &[len], 0, len)), &[]);
@@ -145,10 +154,11 @@ fn a_model_that_nearly_fills_its_device_takes_little_more_memory() {
     file.set_len((start.len() + len) as u64).unwrap();
 
     // This device's memory is the process's too.
-    let (device, before) = (opaque::pool("small", |_| Ok(())).device(), peak_memory());
+    let (device, before) =
+        (opaque::pool("small", |_| Ok(())).device(), this_process().memory("VmHWM"));
     let loaded = Loader::new().device(device).threads(2).load("model").unwrap();
     Saver::new().threads(2).save(&loaded.tensors, "copy").unwrap();
-    let extra = (peak_memory() - before).saturating_sub(len);
+    let extra = (this_process().memory("VmHWM") - before).saturating_sub(len);
     assert!(extra < 40 * MIB, "{extra} bytes more than the model");
     let mut head = [0; 9];
     loaded.tensors["w"].storage().read(0, &mut head).unwrap();

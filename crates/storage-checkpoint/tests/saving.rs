@@ -93,6 +93,22 @@ fn a_thin_slice_of_a_devices_matrix_is_fetched_in_pieces() {
 }
 
 #[test]
+fn a_broadcast_on_a_device_is_fetched_once() {
+    let bytes = pattern(16 << 20);
+    let matrix = bytes_on(&opaque::pool("broadcast", |_| Ok(())), &bytes);
+    let (columns, file) =
+        (view(&matrix, DType::U8, &[8, 4096], &[0, 4096], 1), NamedTempFile::new().unwrap());
+    Saver::new().threads(1).save([("columns", columns)], &file).unwrap();
+    assert!(
+        (1..=bytes.len()).contains(&opaque::TOTAL_READ.get()),
+        "{:?}",
+        opaque::TOTAL_READ.get()
+    );
+    let saved = load(&file).unwrap().tensors["columns"].to_vec::<u8>().unwrap();
+    assert!(saved.iter().eq(bytes[1..].iter().step_by(4096).cycle().take(8 * 4096)));
+}
+
+#[test]
 fn what_the_format_cannot_hold_is_named_and_the_old_file_stays() {
     let (folder, data) = (tempdir().unwrap(), bytes_on(&Pool::host(), &pattern(64)));
     let path = folder.path().join("model");

@@ -12,6 +12,8 @@ pub const MEMORY: usize = 256 << 20;
 thread_local! {
     /// The most that this thread has copied from a device at once.
     pub static LONGEST_READ: Cell<usize> = const { Cell::new(0) };
+    /// All that it has copied.
+    pub static TOTAL_READ: Cell<usize> = const { Cell::new(0) };
 }
 
 /// Sees the length of each copy to the device, and may fail it.
@@ -51,6 +53,7 @@ unsafe impl Memory for OpaqueMemory {
 
     fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         LONGEST_READ.set(LONGEST_READ.get().max(into.len()));
+        TOTAL_READ.set(TOTAL_READ.get() + into.len());
         into.copy_from_slice(&self.0.lock().unwrap()[offset..][..into.len()]);
         Ok(())
     }
