@@ -16,7 +16,7 @@ import torch
 import tensorlend as tl
 import tensorlend.torch as tlt
 from device_support import apart, build_plugin, serving
-from support import MIB, PATIENCE, ROOT, child, examples_in, run, wait_until_asleep
+from support import MIB, PATIENCE, ROOT, child, examples_in, python, run, wait_until_asleep
 
 
 def weights():
@@ -146,6 +146,28 @@ def test_an_exception_from_progress_ends_the_work_and_leaves_nothing(path):
     assert_same(tlt.load(path), weights())
 
 
+def test_python_exits_cleanly_while_a_daemon_thread_loads(tmp_path):
+    # The load looks for Ctrl-C now and then, and must outlast the interpreter to do so too late.
+    size, path = 1024 * MIB, tmp_path / "sparse.safetensors"
+    header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}})
+    path.write_bytes(len(header).to_bytes(8, "little") + header.encode())
+    os.truncate(path, path.stat().st_size + size)
+    source = """
+        import os, sys, threading, time, tensorlend as tl
+
+        class SlowExit:
+            def __del__(self, sleep=time.sleep, write=os.write):
+                sleep(2)
+                write(1, b"slow")
+
+        sys.slow_exit = SlowExit()
+        threading.Thread(target=tl.load, args=sys.argv[1:], daemon=True).start()
+        time.sleep(0.02)
+    """
+    done = run(*python(source, path))
+    assert (done.stdout, done.stderr) == ("slow", "")
+
+
 @pytest.mark.parametrize("device", ["vulkan:0", "npu:1"])
 @apart
 def test_a_checkpoint_goes_to_a_device_and_back_by_the_fallback(path, device):
@@ -167,7 +189,7 @@ def test_attached_weights_are_frozen_and_can_be_lent_on(socket, pipe):
     assert pipe[0].send(attached).copies == ()
     assert np.array_equal(np.asarray(pipe[1].recv()["embedding"]), weights()["embedding"])
     assert list(tl.attach(socket, names=["bïas"])) == ["bïas"]
-    with pytest.raises(tl.PeerError, match="absent"):
+    with pytest.raises(tl.InvalidError, match="absent"):
         tl.attach(socket, names=["absent"])
 
 

@@ -19,7 +19,9 @@ use tensorlend::{Attacher, Error};
 use crate::arguments;
 use crate::blocking::{self, Wakes};
 use crate::channel::options::options as channel_options;
-use crate::error::{IntoException, OrRaise, PeerError, TimedOutError, UnsupportedError};
+use crate::error::{
+    IntoException, InvalidError, OrRaise, PeerError, TimedOutError, UnsupportedError,
+};
 use crate::pool::{self, Pool};
 use crate::reports::{self, Record};
 use crate::source::{Source, expect_tensor};
@@ -165,6 +167,9 @@ pub fn attach(
             Err(Error::Channel(ChannelError::Timeout)) if !left().is_zero() => turn = Duration::MAX,
             Err(Error::Channel(cause)) => return Err(cause.into_exception()),
             Err(Error::Storage(cause)) => return Err(cause.into_exception()),
+            Err(missing @ Error::NoTensor { .. }) => {
+                return Err(InvalidError::new_err(missing.to_string()));
+            }
             Err(other) => return Err(PeerError::new_err(other.to_string())),
         }
         py.check_signals()?;

@@ -33,4 +33,14 @@ pub enum Error {
         /// What went wrong.
         reason: String,
     },
+
+    /// A checkpoint server lacks a tensor that was asked for by name.
+    #[error("the server at {} has no tensor {tensor:?}", path.display())]
+    #[non_exhaustive]
+    NoTensor {
+        /// Its socket.
+        path: PathBuf,
+        /// The name.
+        tensor: String,
+    },
 }

@@ -8,7 +8,7 @@ use storage_channel::{Connection, Error as ChannelError, Message, Options};
 use storage_core::{Sharing, Tensor, host};
 
 use super::Status;
-use super::protocol::{Reply, Request, encode};
+use super::protocol::{Refusal, Reply, Request, encode};
 use crate::{Error, Result};
 
 /// A server's weights. They outlive the server, unless their route has a caveat that says not.
@@ -69,7 +69,7 @@ impl Attacher {
         self
     }
 
-    /// Borrows only these tensors, each of which must exist.
+    /// Borrows only these tensors, each of which must exist: see [`Error::NoTensor`].
     pub fn names(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.names = Some(names.into_iter().map(Into::into).collect());
         self
@@ -187,7 +187,10 @@ impl<'a> Call<'a> {
             outcome => outcome?,
         };
         match serde_json::from_slice(&message.payload) {
-            Ok(Reply::Error { reason }) => Err(self.failure(reason)),
+            Ok(Reply::Error(Refusal { missing: Some(tensor), .. })) => {
+                Err(Error::NoTensor { path: self.socket.into(), tensor })
+            }
+            Ok(Reply::Error(Refusal { reason, .. })) => Err(self.failure(reason)),
             Ok(reply) => Ok((reply, message)),
             Err(_) => Err(self.stranger()),
         }

@@ -32,9 +32,28 @@ pub(super) enum Reply {
         reason: String,
     },
     Status(Status),
-    Error {
-        reason: String,
-    },
+    Error(Refusal),
+}
+
+/// Why a request was not granted.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Refusal {
+    pub reason: String,
+    /// The tensor that was asked for and is not there, if that is why.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub missing: Option<String>,
+}
+
+impl From<String> for Refusal {
+    fn from(reason: String) -> Self {
+        Self { reason, missing: None }
+    }
+}
+
+impl From<storage_channel::Error> for Refusal {
+    fn from(cause: storage_channel::Error) -> Self {
+        cause.to_string().into()
+    }
 }
 
 pub(super) fn encode(

@@ -15,7 +15,7 @@ use storage_checkpoint::{Checkpoint, Loader};
 use storage_core::process::Generation;
 
 use super::Status;
-use super::protocol::{Reply, Request, encode};
+use super::protocol::{Refusal, Reply, Request, encode};
 use crate::Result;
 
 /// After `accept` or a new thread has failed, as at the descriptor limit.
@@ -117,10 +117,9 @@ impl Shared {
             open.retain(|earlier| earlier.strong_count() > 0);
             open.push(Arc::downgrade(&connection));
             let (shared, theirs) = (self.clone(), connection.clone());
-            let work =
-                move || shared.answer(&theirs).unwrap_or_else(|reason| refuse(&theirs, reason));
+            let work = move || shared.answer(&theirs).unwrap_or_else(|why| refuse(&theirs, why));
             if let Err(cause) = spawn(work) {
-                refuse(&connection, cause.to_string());
+                refuse(&connection, cause.to_string().into());
             }
         }
         open.iter().filter_map(Weak::upgrade).for_each(|connection| connection.close());
@@ -136,8 +135,7 @@ impl Shared {
     }
 
     /// An error is for the client to read.
-    fn answer(&self, connection: &Connection) -> Result<(), String> {
-        let failed = |cause: Error| cause.to_string();
+    fn answer(&self, connection: &Connection) -> Result<(), Refusal> {
         let request = connection
             .recv_timeout(REQUEST_TIMEOUT)
             .map_err(|cause| format!("it got no request: {cause}"))?;
@@ -146,28 +144,31 @@ impl Shared {
         let say =
             |reply| connection.send_timeout(&encode(&reply, Vec::new())?, REPLY_TIMEOUT).map(drop);
         let names = match request {
-            Request::Status {} => return say(Reply::Status(self.status())).map_err(failed),
+            Request::Status {} => return Ok(say(Reply::Status(self.status()))?),
             Request::Attach { names } => names,
         };
-        let receipt =
-            connection.send_timeout(&self.weights(names)?, REPLY_TIMEOUT).map_err(failed)?;
+        let receipt = connection.send_timeout(&self.weights(names)?, REPLY_TIMEOUT)?;
         self.attaches.fetch_add(1, Relaxed);
         let Some(copy) = receipt.copies.into_iter().next() else { return Ok(()) };
-        say(Reply::Copied { reason: copy.reason }).map_err(failed)
+        Ok(say(Reply::Copied { reason: copy.reason })?)
     }
 
-    fn weights(&self, names: Option<Vec<String>>) -> Result<Message, String> {
+    fn weights(&self, names: Option<Vec<String>>) -> Result<Message, Refusal> {
         let Checkpoint { tensors, metadata, .. } = &self.checkpoint;
         let names = names.unwrap_or_else(|| tensors.keys().cloned().collect());
-        let find =
-            |name| tensors.get(name).cloned().ok_or_else(|| format!("it has no tensor {name:?}"));
+        let find = |name: &String| {
+            tensors.get(name).cloned().ok_or_else(|| Refusal {
+                reason: format!("it has no tensor {name:?}"),
+                missing: Some(name.clone()),
+            })
+        };
         let chosen = names.iter().map(find).collect::<Result<_, _>>()?;
         let reply = Reply::Weights { names, metadata: metadata.clone() };
-        encode(&reply, chosen).map_err(|cause| cause.to_string())
+        Ok(encode(&reply, chosen)?)
     }
 }
 
 /// The client may be gone, and then nobody needs to know.
-fn refuse(connection: &Connection, reason: String) {
-    let _ = encode(&Reply::Error { reason }, Vec::new()).and_then(|it| connection.try_send(&it));
+fn refuse(connection: &Connection, refusal: Refusal) {
+    let _ = encode(&Reply::Error(refusal), Vec::new()).and_then(|it| connection.try_send(&it));
 }

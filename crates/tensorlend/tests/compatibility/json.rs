@@ -80,7 +80,11 @@ fn an_old_server_is_understood() {
     assert_eq!(attached.tensors["bias"].as_bytes().unwrap(), [9]);
     assert_eq!((&*attached.metadata["step"], attached.copied), ("7", vec!["bias".into()]));
     assert!(attached.copy_reason.unwrap().contains("private memory"));
-    assert_fails!(Attacher::new().names(["absent"]).attach("socket"), _, "no tensor");
+    assert_fails!(
+        Attacher::new().names(["absent"]).attach("socket"),
+        tensorlend::Error::NoTensor { .. },
+        "absent"
+    );
     let status = Attacher::new().status("socket").unwrap();
     assert_eq!((status.clients, status.attaches, status.weight_bytes), (1, 2, 21));
     assert_eq!((&*status.tensors[0].dtype, status.resident_bytes), ("bfloat16", Some(4096)));

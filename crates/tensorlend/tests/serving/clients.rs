@@ -1,7 +1,7 @@
 //! What clients get, whatever the server and the other clients do.
 
 use std::path::Path;
-use std::{fs, thread};
+use std::thread;
 
 use rustix::process::Signal;
 use tensorlend::channel::Error as ChannelError;
@@ -119,7 +119,7 @@ fn named_tensors_are_lent_and_a_wrong_name_is_named() {
     assert_eq!(Vec::from_iter(some.tensors.keys()), ["bias"]);
     assert_fails!(
         Attacher::new().names(["bais"]).attach(SOCKET),
-        Error::Server { .. },
+        Error::NoTensor { .. },
         "no tensor \"bais\""
     );
 
@@ -188,10 +188,6 @@ fn a_devices_weights_are_lent_or_else_copied_with_a_reason() {
 fn weights_are_mapped_before_they_are_read() {
     let _server = Served::start();
     let weights = attach(SOCKET).unwrap().tensors;
-    let mapped = || {
-        let status = fs::read_to_string("/proc/self/status").unwrap();
-        let kib = status.lines().find_map(|line| line.strip_prefix("RssShmem:")).unwrap();
-        kib.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
-    };
+    let mapped = || test_support::census::this_process().memory("RssShmem");
     eventually("the large one is mapped", || mapped() >= weights["вес"].nbytes());
 }
