@@ -6,13 +6,14 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::process::{Resource, getrlimit};
 use storage_channel::{Connection, Error, Listener, Message};
 use storage_checkpoint::{Checkpoint, Loader};
-use storage_core::process::Generation;
+use storage_core::process::{Backoff, Generation};
 
 use super::Status;
 use super::protocol::{Refusal, Reply, Request, encode};
@@ -25,6 +26,8 @@ const RETRY_PAUSE: Duration = Duration::from_millis(20);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// Long enough for a staged copy of a large model.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(600);
+/// Long enough for stalled clients to be dropped.
+const SHORTAGE_TIMEOUT: Duration = REQUEST_TIMEOUT.saturating_mul(2);
 
 /// Loads `checkpoint` into sealed host memory and serves it at `socket`. For another device or
 /// other options, use [`Server::start`].
@@ -106,6 +109,11 @@ impl Shared {
     fn accept_all(self: Arc<Self>, listener: &Listener) {
         let mut open: Vec<Weak<Connection>> = Vec::new();
         while self.wait_for_client(listener) {
+            open.retain(|earlier| earlier.strong_count() > 0);
+            if open.len() >= most_connections() {
+                thread::sleep(RETRY_PAUSE);
+                continue;
+            }
             let connection = match listener.accept_timeout(Duration::ZERO) {
                 Ok(connection) => Arc::new(connection),
                 Err(Error::Timeout) => continue,
@@ -114,7 +122,6 @@ impl Shared {
                     continue;
                 }
             };
-            open.retain(|earlier| earlier.strong_count() > 0);
             open.push(Arc::downgrade(&connection));
             let (shared, theirs) = (self.clone(), connection.clone());
             let work = move || shared.answer(&theirs).unwrap_or_else(|why| refuse(&theirs, why));
@@ -136,18 +143,18 @@ impl Shared {
 
     /// An error is for the client to read.
     fn answer(&self, connection: &Connection) -> Result<(), Refusal> {
-        let request = connection
-            .recv_timeout(REQUEST_TIMEOUT)
+        let request = past_shortage(|| connection.recv_timeout(REQUEST_TIMEOUT))
             .map_err(|cause| format!("it got no request: {cause}"))?;
         let request = serde_json::from_slice(&request.payload)
             .map_err(|cause| format!("it does not know the request: {cause}"))?;
-        let say =
-            |reply| connection.send_timeout(&encode(&reply, Vec::new())?, REPLY_TIMEOUT).map(drop);
+        let send =
+            |message: Message| past_shortage(|| connection.send_timeout(&message, REPLY_TIMEOUT));
+        let say = |reply| send(encode(&reply, Vec::new())?).map(drop);
         let names = match request {
             Request::Status {} => return Ok(say(Reply::Status(self.status()))?),
             Request::Attach { names } => names,
         };
-        let receipt = connection.send_timeout(&self.weights(names)?, REPLY_TIMEOUT)?;
+        let receipt = send(self.weights(names)?)?;
         self.attaches.fetch_add(1, Relaxed);
         let Some(copy) = receipt.copies.into_iter().next() else { return Ok(()) };
         Ok(say(Reply::Copied { reason: copy.reason })?)
@@ -165,6 +172,23 @@ impl Shared {
         let chosen = names.iter().map(find).collect::<Result<_, _>>()?;
         let reply = Reply::Weights { names, metadata: metadata.clone() };
         Ok(encode(&reply, chosen)?)
+    }
+}
+
+/// Answering takes descriptors too, so connections must not have them all.
+fn most_connections() -> usize {
+    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit.div_ceil(2) as usize)
+}
+
+/// Repeats `call` for a while if it lacks descriptors, which other attaches give back as they end.
+fn past_shortage<T>(call: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
+    let (deadline, mut pauses) = (Instant::now() + SHORTAGE_TIMEOUT, Backoff::default());
+    loop {
+        match call() {
+            Err(Error::Storage(storage_core::Error::DescriptorLimit { .. }))
+                if pauses.sleep(Some(deadline)) => {}
+            outcome => return outcome,
+        }
     }
 }
 

@@ -92,7 +92,17 @@ fn a_silent_client_is_told_and_dropped() {
 
 fn a_crowd_attaches_under_a_low_descriptor_limit() {
     let _server = Served::start_by(limited("-n 48", "serve").args([MODEL, "--socket", SOCKET]));
+    // Until they ask, these take up as many of the server's descriptors as it lets them.
+    let slow: Vec<_> = (0..60).map(|_| connect(SOCKET).unwrap()).collect();
+    thread::sleep(10 * SHORT);
     thread::scope(|scope| {
+        for client in slow {
+            scope.spawn(move || {
+                client.send(&Message::new(r#"{"attach":{}}"#, [])).unwrap();
+                let reply = client.recv_timeout(LONG).unwrap();
+                assert_eq!(reply.tensors.len(), 3, "{}", String::from_utf8_lossy(&reply.payload));
+            });
+        }
         for _ in 0..40 {
             scope.spawn(|| assert_intact(&attach(SOCKET).unwrap().tensors));
         }
