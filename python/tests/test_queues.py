@@ -6,6 +6,7 @@ import queue
 import signal
 import threading
 import time
+from multiprocessing import util
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -91,20 +92,24 @@ def test_puts_beyond_the_kernels_room_neither_block_nor_get_lost_at_exit():
     assert items.empty()
 
 
-def put_after_the_exit_hooks(items):
-    def put_all():
-        time.sleep(0.5)  # By then the target has returned.
-        for number in range(OVERFLOWING):
+def put_across_the_exit_hooks(items, early):
+    def put_the_rest():
+        wait_until(util.is_exiting)
+        time.sleep(0.1)  # So that the hooks get as far as they can.
+        for number in range(early, early + OVERFLOWING):
             items.put(number)
 
-    threading.Thread(target=put_all).start()
+    for number in range(early):
+        items.put(number)
+    threading.Thread(target=put_the_rest).start()
 
 
-def test_puts_of_a_thread_that_outlives_the_target_are_not_lost():
+@pytest.mark.parametrize("early", [0, OVERFLOWING])
+def test_puts_of_a_thread_that_outlives_the_target_are_not_lost(early):
     items = FORK.Queue()
-    with child(put_after_the_exit_hooks, items, context=FORK):
+    with child(put_across_the_exit_hooks, items, early, context=FORK):
         time.sleep(1.5)  # So that the socket fills.
-        assert all(items.get(timeout=PATIENCE) == number for number in range(OVERFLOWING))
+        assert all(items.get(timeout=PATIENCE) == number for number in range(early + OVERFLOWING))
 
 
 def put_while_the_feeder_starts():

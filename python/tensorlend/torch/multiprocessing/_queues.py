@@ -71,6 +71,8 @@ class Queue:
         self._room = ctx.BoundedSemaphore(self._maxsize)
         self._reader, self._writer = pipe(duplex=False)
         self._outboxes: dict[int, Outbox] = {}
+        # Not the reader's state: an exit hook closes that, under threads that still put.
+        self._closed = False
 
     def __getstate__(self) -> dict[str, Any]:
         context.assert_spawning(self)
@@ -85,13 +87,13 @@ class Queue:
                 self._outboxes.pop(ancestor, None)
         return self._outboxes[process]
 
-    def _check_is_open(self) -> None:
-        if self._reader.closed:
-            raise ValueError(f"Queue {self!r} is closed")
+    def _closed_error(self) -> ValueError:
+        return ValueError(f"Queue {self!r} is closed")
 
     def put(self, obj: object, block: bool = True, timeout: float | None = None) -> None:
         """Add an item, or raise `queue.Full`. One that cannot be pickled raises here."""
-        self._check_is_open()
+        if self._closed:
+            raise self._closed_error()
         if not self._room.acquire(block, timeout):
             raise queue.Full
         try:
@@ -114,7 +116,8 @@ class Queue:
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         """Take an item, or raise `queue.Empty`."""
-        self._check_is_open()
+        if self._reader.closed:
+            raise self._closed_error()
         try:
             message = self._reader._receiving().recv(timeout if block else 0)
         except TimedOutError:
@@ -145,6 +148,7 @@ class Queue:
 
     def close(self) -> None:
         """Close this process's copy of the queue. What it has put still arrives."""
+        self._closed = True
         self._reader.close()
         self._outbox().close()
 
