@@ -71,7 +71,7 @@ pub(crate) fn receive(
     let mut call = || net::recvmsg(socket, &mut [IoSliceMut::new(into)], &mut control, flags);
     let received = match past_reset(&mut call) {
         // The kernel tests "empty" and "shut down" apart, and a last packet may come in between.
-        Ok(received) if received.bytes == 0 => call(),
+        Ok(received) if received.bytes == 0 => past_reset(&mut call),
         received => received,
     };
     let received = match received {
