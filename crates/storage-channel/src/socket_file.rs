@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{self, Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use storage_core::faults::Step;
 use storage_core::process::{Backoff, Generation, LocalFd, delay_fork};
+use storage_core::util::descriptor_path;
 
 use crate::{Error, Result};
 
@@ -64,7 +65,7 @@ impl SocketFile {
         if !self.is(&found.metadata()?) {
             return Err(io::Error::other("another file has taken its place"));
         }
-        fs::set_permissions(path_of(&found), Permissions::from_mode(OPEN))
+        fs::set_permissions(descriptor_path(&found), Permissions::from_mode(OPEN))
     }
 }
 
@@ -80,9 +81,13 @@ impl Drop for SocketFile {
 /// A file that is yet to be opened refuses the connection, like any socket that does not listen.
 pub(crate) fn connect(socket: BorrowedFd<'_>, path: &Path) -> Result<(), Errno> {
     let to = Address::of(path)?;
-    let is_unopened = || fs::metadata(path).is_ok_and(|file| file.mode() & 0o777 == UNOPENED);
     let attempt = || match net::connect(socket, &to.address) {
-        Err(Errno::ACCESS) if is_unopened() => Err(Errno::CONNREFUSED),
+        Err(Errno::ACCESS) => Err(match rustix::fs::stat(path) {
+            Ok(file) if file.st_mode & 0o777 == UNOPENED => Errno::CONNREFUSED,
+            // A successor has just removed it.
+            Err(Errno::NOENT) => Errno::NOENT,
+            _ => Errno::ACCESS,
+        }),
         outcome => outcome,
     };
     match attempt() {
@@ -99,10 +104,6 @@ pub(crate) fn new_socket(kind: SocketType) -> Result<LocalFd> {
     Ok(LocalFd::new(socket.map_err(|cause| Error::os("socket", cause))?))
 }
 
-fn path_of(descriptor: &impl AsRawFd) -> PathBuf {
-    format!("/proc/self/fd/{}", descriptor.as_raw_fd()).into()
-}
-
 /// A socket address for a path of any length.
 struct Address {
     address: SocketAddrUnix,
@@ -115,7 +116,7 @@ impl Address {
             (Err(Errno::NAMETOOLONG), Some((parent, name))) => {
                 let flags = OFlags::PATH | OFlags::CLOEXEC;
                 let directory = rustix::fs::open(parent, flags, Mode::empty())?;
-                let address = SocketAddrUnix::new(path_of(&directory).join(name))?;
+                let address = SocketAddrUnix::new(descriptor_path(&directory).join(name))?;
                 Ok(Self { address, _directory: Some(directory) })
             }
             (address, _) => Ok(Self { address: address?, _directory: None }),

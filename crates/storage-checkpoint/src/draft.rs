@@ -12,7 +12,7 @@ use std::path::{self, Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FallocateFlags, OFlags, fallocate, linkat};
 use rustix::io::Errno;
-use storage_core::util::check_file_size;
+use storage_core::util::{check_file_size, descriptor_path};
 
 use crate::spare_names;
 
@@ -26,7 +26,7 @@ pub(crate) struct Draft {
 impl Draft {
     /// A draft of `len` bytes, with the owner and permissions of the file that it will replace.
     pub fn new(destination: &Path, len: u64) -> io::Result<Self> {
-        Self::create(destination, len, Path::new("/proc/self/fd").is_dir())
+        Self::create(destination, len, Path::new("/proc/thread-self/fd").is_dir())
     }
 
     fn create(destination: &Path, len: u64, may_be_nameless: bool) -> io::Result<Self> {
@@ -87,7 +87,7 @@ impl Draft {
     pub fn publish(mut self) -> io::Result<()> {
         self.file.sync_all()?;
         if self.spare_name.is_none() {
-            let own = format!("/proc/self/fd/{}", self.file.as_raw_fd());
+            let own = descriptor_path(&self.file);
             let link = |name: &Path| Ok(linkat(CWD, &own, CWD, name, AtFlags::SYMLINK_FOLLOW)?);
             let is_taken = |cause: &io::Error| cause.kind() == ErrorKind::AlreadyExists;
             match link(&self.destination) {

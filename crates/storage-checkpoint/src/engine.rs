@@ -31,7 +31,7 @@ pub trait Engine: Send + Sync {
 #[non_exhaustive]
 pub struct Request<'a> {
     /// Open for reading, and for writing too in a save. It stays the caller's and may have no
-    /// name: for a descriptor with other flags, open `/proc/self/fd/N`.
+    /// name: for a descriptor with other flags, open `/proc/thread-self/fd/N`.
     pub file: &'a File,
     /// What to call the file in messages.
     pub path: &'a Path,

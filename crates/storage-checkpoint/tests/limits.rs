@@ -20,6 +20,7 @@ test_support::tests![
     a_save_that_is_killed_leaves_the_old_file_and_nothing_else,
     kills_at_any_moment_leave_one_whole_file,
     a_read_only_draft_of_a_dead_writer_is_removed,
+    a_save_needs_no_main_thread,
     a_full_disk_leaves_the_old_file_and_nothing_else,
     a_save_over_the_file_size_limit_is_an_error,
     a_model_in_a_containers_image_loads_and_is_replaced_on_overlayfs,
@@ -76,6 +77,13 @@ fn a_read_only_draft_of_a_dead_writer_is_removed() {
     draft.set_modified(SystemTime::UNIX_EPOCH).unwrap();
     save(model(1, 100), "model").unwrap();
     assert_eq!(listing("."), ["model"]);
+}
+
+fn a_save_needs_no_main_thread() {
+    os::without_the_main_thread(|| {
+        save(model(1, 100), "model").unwrap();
+        assert_eq!(weights("model"), [1; 100]);
+    })
 }
 
 fn kills_at_any_moment_leave_one_whole_file() {

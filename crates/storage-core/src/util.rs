@@ -1,6 +1,8 @@
 //! Helpers that the sibling crates share.
 
 use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::PathBuf;
 
 use bytemuck::Zeroable;
 use rustix::process::{Resource, getrlimit};
@@ -24,6 +26,12 @@ pub fn check_file_size(len: u64) -> io::Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+/// A path that opens the file of `fd` again, whether or not it has a name.
+pub fn descriptor_path(fd: impl AsFd) -> PathBuf {
+    // `/proc/self` lists no descriptors once the main thread has exited.
+    format!("/proc/thread-self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }
 
 /// The words of the cause of `error`, if it has one. libloading keeps the dynamic loader's there.

@@ -5,7 +5,7 @@ use std::fmt;
 use std::fs::{File, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard};
@@ -53,7 +53,7 @@ fn turn_at_edges() -> MutexGuard<'static, ()> {
 
 /// A new description of the same file, whose flags are its own.
 fn reopen(file: &File, flags: OFlags) -> io::Result<File> {
-    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    let path = storage_core::util::descriptor_path(file);
     let kept = fcntl_getfl(file)? & (OFlags::ACCMODE | OFlags::SYNC);
     Ok(rustix::fs::open(path, kept | flags | OFlags::CLOEXEC, rustix::fs::Mode::empty())?.into())
 }

@@ -209,7 +209,7 @@ impl Drop for Buffer {
 /// specification, but some Mesa releases have closed it, and the number may be another file's.
 fn hand_over(fd: OwnedFd, import: impl FnOnce(i32) -> Outcome) -> Outcome {
     let identify = |raw: i32| {
-        let file = rustix::fs::stat(format!("/proc/self/fd/{raw}")).ok()?;
+        let file = rustix::fs::stat(format!("/proc/thread-self/fd/{raw}")).ok()?;
         Some((file.st_dev, file.st_ino))
     };
     // While the original is open, no new file can take over its identity.

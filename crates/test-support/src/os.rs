@@ -61,6 +61,21 @@ pub fn become_user(uid: u32) {
     assert!(!geteuid().is_root() || unsafe { libc::setuid(uid) } == 0);
 }
 
+/// Ends the main thread, which must be the caller, and then the process with `body`'s outcome.
+pub fn without_the_main_thread(body: fn()) -> ! {
+    thread::spawn(move || {
+        let passed = std::panic::catch_unwind(|| {
+            let is_gone = || std::fs::read_link("/proc/self/fd/1").is_err();
+            crate::eventually("the main thread has ended", is_gone);
+            body();
+        });
+        std::process::exit(passed.is_err().into())
+    });
+    // SAFETY: the other thread borrows nothing from this one.
+    unsafe { libc::syscall(libc::SYS_exit, 0) };
+    unreachable!("the thread has ended")
+}
+
 /// Confines the calling thread, and what it starts from now on, to the core that it is on.
 pub fn stay_on_this_core() {
     let mut cores = CpuSet::new();

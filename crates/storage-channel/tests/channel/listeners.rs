@@ -20,6 +20,7 @@ tests![
     of_many_successors_to_a_dead_listener_exactly_one_wins,
     other_files_are_left_alone,
     a_path_may_be_longer_than_a_socket_address,
+    listening_needs_no_main_thread,
     clients_that_were_never_accepted_wake_when_the_listener_dies,
     another_user_is_refused_by_default_and_told_so,
     an_allowed_user_shares_and_forwards_without_a_copy,
@@ -124,6 +125,14 @@ fn a_path_may_be_longer_than_a_socket_address() {
     assert_serves(&listener, &path);
     assert_fails!(listen(&path), Error::CannotListen { .. }, "live listener");
     assert_fails!(listen("f".repeat(200)), Error::CannotListen { .. }, "too long");
+}
+
+fn listening_needs_no_main_thread() {
+    os::without_the_main_thread(|| {
+        let path = Path::new(&"d".repeat(200)).join("socket");
+        fs::create_dir(path.parent().unwrap()).unwrap();
+        assert_serves(&Options::new().allow_any_user().listen(&path).unwrap(), &path);
+    })
 }
 
 fn clients_that_were_never_accepted_wake_when_the_listener_dies() {

@@ -1,10 +1,11 @@
 //! Making and checking the sealed memfds that hold data, ledgers and rings.
 
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
 
 use crate::util::check_file_size;
+use crate::util::descriptor_path;
 use crate::{Error, Result};
 
 /// A memfd of `len` zero bytes whose size and seals can never change.
@@ -45,8 +46,6 @@ pub(super) fn check_size(fd: BorrowedFd<'_>, len: u64, what: &'static str) -> Re
 
 /// A new open file description of the same memfd, which shares no lock with `fd`.
 pub(crate) fn reopen(fd: BorrowedFd<'_>) -> Result<OwnedFd> {
-    // `/proc/self` lists no descriptors once the main thread has exited.
-    let path = format!("/proc/thread-self/fd/{}", fd.as_raw_fd());
-    fs::open(path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
+    fs::open(descriptor_path(fd), OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
         .map_err(|cause| Error::os("reopening a ledger through /proc (is it mounted?)", cause))
 }
