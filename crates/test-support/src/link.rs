@@ -37,7 +37,13 @@ impl Link {
         let mut room = [MaybeUninit::uninit(); CONTROL];
         let mut extras = SendAncillaryBuffer::new(&mut room);
         assert!(rights.is_empty() || extras.push(SendAncillaryMessage::ScmRights(&rights)));
-        net::sendmsg(&self.0, &[IoSlice::new(bytes)], &mut extras, SendFlags::NOSIGNAL).unwrap();
+        // Under a low limit, descriptors in flight run out before the socket is full.
+        crate::eventually("the descriptors can be sent", || {
+            match net::sendmsg(&self.0, &[IoSlice::new(bytes)], &mut extras, SendFlags::NOSIGNAL) {
+                Err(rustix::io::Errno::TOOMANYREFS) => false,
+                outcome => outcome.map(|_| true).unwrap(),
+            }
+        });
     }
 
     /// The next packet.

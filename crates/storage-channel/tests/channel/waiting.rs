@@ -271,7 +271,8 @@ fn the_poll_descriptor_is_readable_for_as_long_as_something_waits() {
         sender.ask("send three");
         assert!(is_readable(fd, LONG));
         for _ in 0..3 {
-            assert!(is_readable(fd, Duration::ZERO) && is_readable(fd, Duration::ZERO));
+            // Not at once: the connection's own thread may be between draining and ringing.
+            assert!(is_readable(fd, LONG) && is_readable(fd, LONG));
             end.try_recv().unwrap().unwrap();
         }
         assert!(!is_readable(fd, SHORT / 5) || end.try_recv().unwrap().is_none());

@@ -51,6 +51,7 @@ fn expect_steady(mut round: impl FnMut()) {
             + live(Object::Mapping)
             + live(Object::HostRegistration)
             == 1
+            && live(Object::VmmHandle) == live(Object::Mapping)
     });
     let before = others();
     (0..ROUNDS).for_each(|_| round());
@@ -84,6 +85,8 @@ fn steady_sender(options: Options) {
         storage.record_stream(stream);
         rig::send(&connection, &storage);
         receiver.expect("next");
+        // A background thread gives the receiver's event back, and must not fall rounds behind.
+        assert!(storage.wait_until_released(LONG).unwrap());
     });
     receiver.expect("steady");
 }

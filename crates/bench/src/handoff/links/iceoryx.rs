@@ -18,6 +18,7 @@ use iceoryx2::prelude::*;
 
 use super::{Job, Link, Role, Seen, eventually};
 use crate::handoff::Wait;
+use crate::worker::PATIENCE;
 
 pub struct Iceoryx2 {
     publisher: Publisher<ipc::Service, [u8], ()>,
@@ -36,6 +37,8 @@ impl Link for Iceoryx2 {
         config.global.set_root_path(&Path::new(job.directory.as_os_str().as_bytes())?);
         config.global.prefix =
             FileName::new(job.directory.file_name().context("no name")?.as_bytes())?;
+        // Both workers create the services, and one may be held up halfway.
+        config.global.creation_timeout = PATIENCE;
         let node = NodeBuilder::new().config(&config).create::<ipc::Service>()?;
 
         let samples = job.work.in_flight * job.work.tensors;
