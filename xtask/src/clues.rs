@@ -15,6 +15,8 @@ pub struct Clues {
 
 impl Clues {
     pub fn read(&mut self, line: &str) {
+        // The conformance suite quotes its processes' output.
+        let line = line.strip_prefix("| ").unwrap_or(line);
         let heading = line.strip_prefix("---- ").and_then(|rest| rest.strip_suffix(" ----"));
         let thread = line.strip_prefix("thread '").and_then(|rest| rest.split_once('\''));
         let test = if let Some(name) = heading {
