@@ -9,12 +9,15 @@ use storage_core::{Device, Error as CoreError, Pool, Stream, Tensor};
 use test_support::census::{MemoryWatch, this_process};
 use test_support::*;
 
-use crate::faulty_device::{self as faulty, IS_BUSY, LINGERS, LONGEST_WRITE, REFUSES_IMPORTS};
+use crate::faulty_device::{
+    self as faulty, IS_BUSY, LACKS_DESCRIPTORS, LINGERS, LONGEST_WRITE, REFUSES_IMPORTS,
+};
 use crate::peers::*;
 
 tests![
     an_import_refused_for_a_moment_is_an_error_and_the_same_message_arrives_later,
     an_import_refused_for_good_ends_the_connection_with_the_drivers_error,
+    a_route_that_lacked_descriptors_to_be_tried_is_not_given_up_for_copies,
     a_queue_gives_up_a_message_that_is_refused_three_times_and_goes_on,
     a_queue_uploads_the_same_copy_again_after_the_driver_refused_it,
     a_stuck_upload_is_given_up_with_its_send_and_blocks_no_later_message,
@@ -56,6 +59,20 @@ fn an_import_refused_for_good_ends_the_connection_with_the_drivers_error() {
     sender.ask("see the end");
     let ended = end.recv_timeout(LONG);
     assert_fails!(ended, Error::Storage(CoreError::Unavailable { .. }), "out of order");
+}
+
+fn a_route_that_lacked_descriptors_to_be_tried_is_not_given_up_for_copies() {
+    let (mut receiver, end) = peer(|parent| {
+        let (_pool, end) = (faulty::pool(), take_end(&parent));
+        faulty::assert_on_device(&next(&end).tensors[0], 1);
+    });
+    let message = faulty::tensor(&faulty::pool(), KIB, 1).into();
+    LACKS_DESCRIPTORS.store(true, SeqCst);
+    let outcome = end.send_timeout(&message, LONG);
+    assert_fails!(outcome, Error::Storage(CoreError::DescriptorLimit { .. }));
+    LACKS_DESCRIPTORS.store(false, SeqCst);
+    lend(&end, &message);
+    receiver.join();
 }
 
 fn a_queue_gives_up_a_message_that_is_refused_three_times_and_goes_on() {

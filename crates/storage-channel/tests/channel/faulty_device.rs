@@ -13,6 +13,8 @@ use test_support::*;
 pub const MEMORY: usize = 64 * MIB;
 
 pub static REFUSES_IMPORTS: AtomicBool = AtomicBool::new(false);
+/// While this is set, the route cannot tell whether it works.
+pub static LACKS_DESCRIPTORS: AtomicBool = AtomicBool::new(false);
 /// Longer writes fail.
 pub static LONGEST_WRITE: AtomicUsize = AtomicUsize::new(usize::MAX);
 /// While this is set, no event is done and no stream can be waited for.
@@ -83,7 +85,10 @@ impl Route for Faulty {
     }
 
     fn viable(&self, _: Device) -> Result<Vec<u8>> {
-        Ok(Vec::new())
+        match LACKS_DESCRIPTORS.load(SeqCst) {
+            true => Err(Error::os("trying the route", rustix::io::Errno::MFILE)),
+            false => Ok(Vec::new()),
+        }
     }
 
     fn export(&self, memory: &dyn Memory, _: Option<&[u8]>) -> Result<Exported> {

@@ -61,11 +61,13 @@ impl Proposer<'_> {
 
     fn own_verdicts(&self, device: Device) -> Result<Vec<(Arc<dyn Route>, Verdict)>> {
         let judge = |route: Arc<dyn Route>| {
-            let allowed = self.options.allows_route(route.name());
-            let verdict = allowed.and_then(|()| as_verdict(route.viable(device)));
-            (route, verdict)
+            let verdict = match self.options.allows_route(route.name()) {
+                Ok(()) => unless_short(route.viable(device))?,
+                Err(reason) => Err(reason),
+            };
+            Ok((route, verdict))
         };
-        Ok(device.routes()?.into_iter().map(judge).collect())
+        device.routes()?.into_iter().map(judge).collect()
     }
 
     /// The last word on a route that is viable here.
@@ -80,9 +82,7 @@ impl Proposer<'_> {
         });
         let ((handle, descriptors), probe) = match export {
             Ok((handle, probe)) => (handle.into_parts(), probe),
-            // Running short says nothing about the route.
-            Err(error @ CoreError::DescriptorLimit { .. }) => return Err(error.into()),
-            Err(error) => return Ok(as_verdict(Err(error))),
+            Err(error) => return unless_short(Err(error)),
         };
         let answer = self.ask(&Packet::Probe { id: self.id, handle: &handle }, descriptors)?;
         let seen = read_verdict(&mut Reader::new(&answer, "answer"))?;
@@ -140,6 +140,14 @@ pub(super) fn read_probe(handle: &Handle) -> Vec<u8> {
 
 fn as_verdict(outcome: Result<Vec<u8>, CoreError>) -> Verdict {
     outcome.map_err(reason)
+}
+
+/// Running short of descriptors says nothing about a route, and so fails the send.
+fn unless_short(outcome: Result<Vec<u8>, CoreError>) -> Result<Verdict> {
+    match outcome {
+        Err(error @ CoreError::DescriptorLimit { .. }) => Err(error.into()),
+        outcome => Ok(as_verdict(outcome)),
+    }
 }
 
 fn write_verdict(verdict: &Verdict, bytes: &mut Vec<u8>) {
