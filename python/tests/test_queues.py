@@ -1,9 +1,11 @@
 """The queues and pipes of `tensorlend.torch.multiprocessing`, as carriers."""
 
+import contextlib
 import multiprocessing.connection
 import os
 import queue
 import signal
+import sys
 import threading
 import time
 from multiprocessing import util
@@ -94,7 +96,8 @@ def test_puts_beyond_the_kernels_room_neither_block_nor_get_lost_at_exit():
 
 def put_across_the_exit_hooks(items, early):
     def put_the_rest():
-        wait_until(util.is_exiting)
+        # From Python 3.13 on, the hooks wait for this thread.
+        wait_until(lambda: util.is_exiting() or not threading.main_thread().is_alive())
         time.sleep(0.1)  # So that the hooks get as far as they can.
         for number in range(early, early + OVERFLOWING):
             items.put(number)
@@ -110,6 +113,46 @@ def test_puts_of_a_thread_that_outlives_the_target_are_not_lost(early):
     with child(put_across_the_exit_hooks, items, early, context=FORK):
         time.sleep(1.5)  # So that the socket fills.
         assert all(items.get(timeout=PATIENCE) == number for number in range(early + OVERFLOWING))
+
+
+def put_for_ever_as_a_daemon(items):
+    def put_for_ever():
+        with contextlib.suppress(ValueError):
+            while True:
+                items.put(0)
+                time.sleep(0)
+
+    for _ in range(OVERFLOWING):
+        items.put(0)
+    threading.Thread(target=put_for_ever, daemon=True).start()
+
+
+def test_a_daemon_thread_that_outruns_the_consumer_does_not_hold_up_the_exit():
+    items = FORK.Queue()
+    with child(put_for_ever_as_a_daemon, items, context=FORK) as process:
+        deadline = time.monotonic() + PATIENCE
+        while process.is_alive():
+            assert time.monotonic() < deadline
+            with contextlib.suppress(queue.Empty):
+                items.get(timeout=0.1)
+            time.sleep(0.0002)
+
+
+def fill_a_queue_that_nobody_reads():
+    def put_more():
+        wait_until(lambda: util.is_exiting() or not threading.main_thread().is_alive())
+        with contextlib.suppress(tl.ClosedError):
+            items.put(0)
+
+    items = FORK.Queue(OVERFLOWING)
+    for _ in range(OVERFLOWING):
+        items.put(0)
+    threading.Thread(target=put_more).start()
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="the exit hooks wait for the thread")
+def test_a_put_on_a_full_queue_that_nobody_can_read_ends_at_exit():
+    run_in_child(fill_a_queue_that_nobody_reads, context=FORK)
 
 
 def put_while_the_feeder_starts():

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 import weakref
-from multiprocessing import util
+from multiprocessing import synchronize, util
 
 from ..._errors import ClosedError, Error, TimedOutError
 from ..._native import Message
@@ -19,9 +19,10 @@ _EXIT_PRIORITY = -5
 class Outbox:
     """One process's messages for one queue. It has a thread only while some are waiting."""
 
-    def __init__(self, writer: Connection, reader: Connection) -> None:
+    def __init__(self, writer: Connection, reader: Connection, room: synchronize.Semaphore) -> None:
         self.holds_up_exit = True
         self._writer, self._reader = writer, weakref.ref(reader)
+        self._room = room
         # Reentrant, because a finalizer or a signal handler may `put` in the middle of a `put`.
         self._lock = threading.RLock()
         self._waiting: collections.deque[Message] = collections.deque()
@@ -72,8 +73,10 @@ class Outbox:
             try:
                 self._writer._sending().send(self._waiting[0])
             except ClosedError:
-                # No process can read the queue any more.
-                self._waiting.clear()
+                # No process can read the queue any more. A `put` must not wait for their room.
+                while self._waiting:
+                    self._waiting.popleft()
+                    self._room.release()
                 return
             except Error as error:
                 # A limit, which may lift. There is no caller to tell, and dropping is no answer.

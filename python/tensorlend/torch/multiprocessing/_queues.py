@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import threading
 from multiprocessing import context, synchronize
 from types import GenericAlias
 from typing import Any
@@ -82,7 +83,7 @@ class Queue:
         """Give this process's outbox. A forked child must not send what waits in its parent's."""
         process = _generation
         if process not in self._outboxes:
-            self._outboxes.setdefault(process, Outbox(self._writer, self._reader))
+            self._outboxes.setdefault(process, Outbox(self._writer, self._reader, self._room))
             for ancestor in self._outboxes.keys() - {process}:
                 self._outboxes.pop(ancestor, None)
         return self._outboxes[process]
@@ -92,7 +93,8 @@ class Queue:
 
     def put(self, obj: object, block: bool = True, timeout: float | None = None) -> None:
         """Add an item, or raise `queue.Full`. One that cannot be pickled raises here."""
-        if self._closed:
+        # A daemon thread that went on putting would keep the exit waiting for ever.
+        if self._closed or (self._reader.closed and threading.current_thread().daemon):
             raise self._closed_error()
         if not self._room.acquire(block, timeout):
             raise queue.Full
