@@ -29,7 +29,7 @@ pub fn check_file_size(len: u64) -> io::Result<()> {
 }
 
 /// A path that opens the file of `fd` again, whether or not it has a name.
-pub fn descriptor_path(fd: impl AsFd) -> PathBuf {
+pub fn descriptor_path(fd: &impl AsFd) -> PathBuf {
     // `/proc/self` lists no descriptors once the main thread has exited.
     format!("/proc/thread-self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }

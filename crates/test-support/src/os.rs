@@ -63,6 +63,7 @@ pub fn become_user(uid: u32) {
 
 /// Ends the main thread, which must be the caller, and then the process with `body`'s outcome.
 pub fn without_the_main_thread(body: fn()) -> ! {
+    assert_eq!(rustix::thread::gettid(), rustix::process::getpid());
     thread::spawn(move || {
         let passed = std::panic::catch_unwind(|| {
             let is_gone = || std::fs::read_link("/proc/self/fd/1").is_err();
@@ -71,7 +72,7 @@ pub fn without_the_main_thread(body: fn()) -> ! {
         });
         std::process::exit(passed.is_err().into())
     });
-    // SAFETY: the other thread borrows nothing from this one.
+    // SAFETY: the main thread's stack stays mapped, so whatever borrows from it stays valid.
     unsafe { libc::syscall(libc::SYS_exit, 0) };
     unreachable!("the thread has ended")
 }

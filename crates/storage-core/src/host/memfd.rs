@@ -46,6 +46,6 @@ pub(super) fn check_size(fd: BorrowedFd<'_>, len: u64, what: &'static str) -> Re
 
 /// A new open file description of the same memfd, which shares no lock with `fd`.
 pub(crate) fn reopen(fd: BorrowedFd<'_>) -> Result<OwnedFd> {
-    fs::open(descriptor_path(fd), OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
+    fs::open(descriptor_path(&fd), OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
         .map_err(|cause| Error::os("reopening a ledger through /proc (is it mounted?)", cause))
 }

@@ -48,6 +48,7 @@ pub(super) fn run(arguments: &Arguments, out: &mut dyn Write) -> Result<()> {
     let options = Options::new().strict(arguments.strict);
     let options = arguments.allow_user.iter().copied().fold(options, Options::allow_user);
     let listener = options.listen(&arguments.socket)?;
+    crate::serving::capacity::shorten_backlog(&listener);
     let started = Instant::now();
     let checkpoint = load(arguments, device, signals.clone())?;
     let line = format!(

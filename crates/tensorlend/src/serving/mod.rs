@@ -13,6 +13,7 @@
 //! # Ok::<(), tensorlend::Error>(())
 //! ```
 
+pub(crate) mod capacity;
 mod client;
 mod protocol;
 mod server;

@@ -1,21 +1,21 @@
-//! The lending side. Each connection has a thread, so a stalled client delays only itself.
+//! The lending side. Each connection has a thread, so a stalled client holds up no other.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fmt, mem};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
-use rustix::process::{Resource, getrlimit};
 use storage_channel::{Connection, Error, Listener, Message};
 use storage_checkpoint::{Checkpoint, Loader};
-use storage_core::process::{Backoff, Generation};
+use storage_core::process::Generation;
 
 use super::Status;
+use super::capacity::{has_room, past_shortage, shorten_backlog};
 use super::protocol::{Refusal, Reply, Request, encode};
 use crate::Result;
 
@@ -26,14 +26,13 @@ const RETRY_PAUSE: Duration = Duration::from_millis(20);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// Long enough for a staged copy of a large model.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(600);
-/// Long enough for stalled clients to be dropped.
-const SHORTAGE_TIMEOUT: Duration = REQUEST_TIMEOUT.saturating_mul(2);
 
 /// Loads `checkpoint` into sealed host memory and serves it at `socket`. For another device or
 /// other options, use [`Server::start`].
 pub fn serve(checkpoint: impl AsRef<Path>, socket: impl AsRef<Path>) -> Result<Server> {
     // First, so that a taken path costs no load and early clients wait.
     let listener = storage_channel::listen(socket)?;
+    shorten_backlog(&listener);
     Server::start(listener, Loader::new().sealed(true).load(checkpoint)?)
 }
 
@@ -58,6 +57,7 @@ impl Server {
     /// Serves `checkpoint` to whoever `listener` admits. Load it [sealed](Loader::sealed), unless
     /// the clients may be trusted not to write it.
     pub fn start(listener: Listener, checkpoint: Checkpoint) -> Result<Self> {
+        shorten_backlog(&listener);
         let stop = eventfd(0, EventfdFlags::CLOEXEC)
             .map_err(|cause| storage_core::Error::os("eventfd", cause))?;
         let shared = Arc::new(Shared { checkpoint, attaches: AtomicU64::new(0), stop });
@@ -110,7 +110,7 @@ impl Shared {
         let mut open: Vec<Weak<Connection>> = Vec::new();
         while self.wait_for_client(listener) {
             open.retain(|earlier| earlier.strong_count() > 0);
-            if open.len() >= most_connections() {
+            if !has_room(open.len(), self.stop.as_fd()) {
                 thread::sleep(RETRY_PAUSE);
                 continue;
             }
@@ -172,23 +172,6 @@ impl Shared {
         let chosen = names.iter().map(find).collect::<Result<_, _>>()?;
         let reply = Reply::Weights { names, metadata: metadata.clone() };
         Ok(encode(&reply, chosen)?)
-    }
-}
-
-/// Answering takes descriptors too, so connections must not have them all.
-fn most_connections() -> usize {
-    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit.div_ceil(2) as usize)
-}
-
-/// Repeats `call` for a while if it lacks descriptors, which other attaches give back as they end.
-fn past_shortage<T>(call: impl Fn() -> Result<T, Error>) -> Result<T, Error> {
-    let (deadline, mut pauses) = (Instant::now() + SHORTAGE_TIMEOUT, Backoff::default());
-    loop {
-        match call() {
-            Err(Error::Storage(storage_core::Error::DescriptorLimit { .. }))
-                if pauses.sleep(Some(deadline)) => {}
-            outcome => return outcome,
-        }
     }
 }
 

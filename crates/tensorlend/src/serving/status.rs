@@ -66,6 +66,6 @@ impl Status {
 }
 
 fn resident_bytes() -> Option<usize> {
-    let statm = fs::read_to_string("/proc/self/statm").ok()?;
+    let statm = fs::read_to_string("/proc/thread-self/statm").ok()?;
     Some(statm.split(' ').nth(1)?.parse::<usize>().ok()? * rustix::param::page_size())
 }

@@ -1,14 +1,15 @@
 //! What clients get, whatever the server and the other clients do.
 
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::thread;
+use std::{fs, iter, thread};
 
 use rustix::process::Signal;
 use tensorlend::channel::Error as ChannelError;
 use tensorlend::{Attacher, Error, Message, attach, connect, listen, serve};
-use test_support::{LONG, SHORT, assert_fails, eventually, fork, spawn, spawn_in_namespaces};
+use test_support::{LONG, SHORT, assert_fails, eventually, fork, os, spawn, spawn_in_namespaces};
 
-use crate::common::{assert_has, example_plugin, fails, limited};
+use crate::common::{assert_has, example_plugin, fails};
 use crate::fixture::*;
 
 test_support::tests![
@@ -18,6 +19,7 @@ test_support::tests![
     stalled_clients_delay_nobody,
     a_silent_client_is_told_and_dropped,
     a_crowd_attaches_under_a_low_descriptor_limit,
+    a_crowd_attaches_to_a_program_that_uses_most_descriptors_itself,
     a_client_in_a_container_attaches,
     an_early_client_waits_for_the_server,
     named_tensors_are_lent_and_a_wrong_name_is_named,
@@ -90,23 +92,43 @@ fn a_silent_client_is_told_and_dropped() {
     assert_fails!(silent.recv_timeout(LONG), ChannelError::Closed);
 }
 
-fn a_crowd_attaches_under_a_low_descriptor_limit() {
-    let _server = Served::start_by(limited("-n 48", "serve").args([MODEL, "--socket", SOCKET]));
-    // Until they ask, these take up as many of the server's descriptors as it lets them.
-    let slow: Vec<_> = (0..60).map(|_| connect(SOCKET).unwrap()).collect();
-    thread::sleep(10 * SHORT);
+/// Only a user without privilege has a limit on descriptors in flight, which is `ulimit -n` too.
+fn crowd_attaches(spare_descriptors: usize) {
+    write_model();
+    os::open_home_to_all();
+    fs::set_permissions(MODEL, PermissionsExt::from_mode(0o644)).unwrap();
+    os::become_user(54_400 + spare_descriptors as u32);
+    let server = fork(|test| {
+        os::set_limit(os::Resource::Nofile, 48);
+        let _server = serve(MODEL, SOCKET).unwrap();
+        let mut files: Vec<_> = iter::from_fn(|| fs::File::open("/dev/null").ok()).collect();
+        files.truncate(files.len().saturating_sub(spare_descriptors));
+        test.say("serving");
+        test.linger();
+    });
+    server.expect("serving");
+    let be_slow = || {
+        let client = connect(SOCKET).unwrap();
+        // Meanwhile such clients take up as many of the server's descriptors as it lets them.
+        thread::sleep(5 * SHORT);
+        client.send(&Message::new(r#"{"attach":{}}"#, [])).unwrap();
+        let reply = client.recv_timeout(LONG).unwrap();
+        assert_eq!(reply.tensors.len(), 3, "{}", String::from_utf8_lossy(&reply.payload));
+    };
     thread::scope(|scope| {
-        for client in slow {
-            scope.spawn(move || {
-                client.send(&Message::new(r#"{"attach":{}}"#, [])).unwrap();
-                let reply = client.recv_timeout(LONG).unwrap();
-                assert_eq!(reply.tensors.len(), 3, "{}", String::from_utf8_lossy(&reply.payload));
-            });
-        }
-        for _ in 0..40 {
+        for _ in 0..50 {
+            scope.spawn(be_slow);
             scope.spawn(|| assert_intact(&attach(SOCKET).unwrap().tensors));
         }
     });
+}
+
+fn a_crowd_attaches_under_a_low_descriptor_limit() {
+    crowd_attaches(48);
+}
+
+fn a_crowd_attaches_to_a_program_that_uses_most_descriptors_itself() {
+    crowd_attaches(16);
 }
 
 fn a_client_in_a_container_attaches() {

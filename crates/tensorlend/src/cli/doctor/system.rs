@@ -1,6 +1,5 @@
 //! The facts about the kernel and this process's limits that matter to lending.
 
-use std::os::fd::AsRawFd;
 use std::{fmt, fs};
 
 use rustix::process::{Resource, getrlimit};
@@ -98,7 +97,7 @@ pub(super) fn facts() -> Vec<Fact> {
 /// Leases need a second open file description of a memfd.
 fn reopen() -> anyhow::Result<()> {
     let fd = memfd::create("tensorlend-probe", 0)?;
-    let path = format!("/proc/thread-self/fd/{}", fd.as_raw_fd());
+    let path = storage_core::util::descriptor_path(&fd);
     Ok(fs::File::options().read(true).write(true).open(path).map(drop)?)
 }
 
