@@ -94,10 +94,14 @@ def test_puts_beyond_the_kernels_room_neither_block_nor_get_lost_at_exit():
     assert items.empty()
 
 
+def wait_for_the_exit():
+    # From Python 3.13 on, the exit hooks wait for the calling thread.
+    wait_until(lambda: util.is_exiting() or not threading.main_thread().is_alive())
+
+
 def put_across_the_exit_hooks(items, early):
     def put_the_rest():
-        # From Python 3.13 on, the hooks wait for this thread.
-        wait_until(lambda: util.is_exiting() or not threading.main_thread().is_alive())
+        wait_for_the_exit()
         time.sleep(0.1)  # So that the hooks get as far as they can.
         for number in range(early, early + OVERFLOWING):
             items.put(number)
@@ -140,7 +144,7 @@ def test_a_daemon_thread_that_outruns_the_consumer_does_not_hold_up_the_exit():
 
 def fill_a_queue_that_nobody_reads():
     def put_more():
-        wait_until(lambda: util.is_exiting() or not threading.main_thread().is_alive())
+        wait_for_the_exit()
         with contextlib.suppress(tl.ClosedError):
             items.put(0)
 

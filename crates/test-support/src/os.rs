@@ -29,6 +29,12 @@ pub fn set_limit(resource: Resource, limit: u64) {
 #[must_use]
 pub fn use_up_descriptors(spare: usize) -> Vec<File> {
     set_limit(Resource::Nofile, 256);
+    leave_descriptors(spare)
+}
+
+/// Opens files until only `spare` more can be, under the limit as it is.
+#[must_use]
+pub fn leave_descriptors(spare: usize) -> Vec<File> {
     let mut files: Vec<_> = iter::from_fn(|| File::open("/dev/null").ok()).collect();
     files.truncate(files.len() - spare);
     files
@@ -53,6 +59,12 @@ pub fn open_home_to_all() {
     for folder in [".", ".."] {
         std::fs::set_permissions(folder, PermissionsExt::from_mode(0o777)).unwrap();
     }
+}
+
+/// Skips the test unless it can start processes of other users, and lets them into its directory.
+pub fn prepare_for_other_users() {
+    require_root();
+    open_home_to_all();
 }
 
 /// Gives up root for good, if this process has it.

@@ -22,11 +22,6 @@ const LISTENER: u32 = 54_321;
 const CLIENT: u32 = 54_322;
 const SOCKET: &str = "socket";
 
-fn prepare_for_other_users() {
-    os::require_root();
-    os::open_home_to_all();
-}
-
 fn listen_with_a_pause(test: Link) {
     static TEST: OnceLock<Link> = OnceLock::new();
     let test = TEST.get_or_init(|| test);
@@ -66,7 +61,7 @@ fn waiting_client() -> Child {
 }
 
 fn another_user_waits_for_a_listener_that_is_half_made() {
-    prepare_for_other_users();
+    os::prepare_for_other_users();
     let (mut listener, mut client) = (half_made_listener(), waiting_client());
     listener.say("go on");
     client.join();
@@ -74,7 +69,7 @@ fn another_user_waits_for_a_listener_that_is_half_made() {
 }
 
 fn another_user_waits_for_the_successor_of_one_that_died_half_made() {
-    prepare_for_other_users();
+    os::prepare_for_other_users();
     half_made_listener().kill();
     let (mut client, mut successor) = (waiting_client(), half_made_listener());
     successor.say("go on");
@@ -83,7 +78,7 @@ fn another_user_waits_for_the_successor_of_one_that_died_half_made() {
 }
 
 fn a_listener_that_admits_no_other_user_is_not_waited_for() {
-    prepare_for_other_users();
+    os::prepare_for_other_users();
     umask(Mode::from_raw_mode(0o077));
     let _listener = tensorlend::listen(SOCKET).unwrap();
     let mut client = spawn(|_| {
@@ -96,7 +91,7 @@ fn a_listener_that_admits_no_other_user_is_not_waited_for() {
 }
 
 fn a_link_put_in_place_of_the_socket_is_not_followed() {
-    prepare_for_other_users();
+    os::prepare_for_other_users();
     umask(Mode::from_raw_mode(0o077));
     fs::write("private", "").unwrap();
     std::os::unix::fs::chown("private", Some(LISTENER), None).unwrap();

@@ -14,13 +14,8 @@ tests![
 const LENDER: u32 = 54_311;
 const BORROWER: u32 = 54_312;
 
-fn prepare_for_other_users() {
-    os::require_root();
-    os::open_home_to_all();
-}
-
 fn each_of_two_users_must_allow_the_other() {
-    prepare_for_other_users();
+    os::prepare_for_other_users();
     let mut lender = spawn(|test| {
         os::become_user(LENDER);
         let (wary, open) = test.on("listen", || {
@@ -59,7 +54,7 @@ fn each_of_two_users_must_allow_the_other() {
 }
 
 fn a_listener_refuses_root_as_it_does_any_other_user() {
-    prepare_for_other_users();
+    os::prepare_for_other_users();
     let mut lender = spawn(|test| {
         os::become_user(LENDER);
         let listener = test.on("listen", || listen("socket").unwrap());
@@ -73,7 +68,7 @@ fn a_listener_refuses_root_as_it_does_any_other_user() {
 }
 
 fn another_users_forks_and_forwards_hold_without_a_copy_until_they_are_killed() {
-    prepare_for_other_users();
+    os::prepare_for_other_users();
     let mut lender = spawn(|_| {
         os::become_user(LENDER);
         // No file of this user's would be open to the other.

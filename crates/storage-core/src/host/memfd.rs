@@ -4,8 +4,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 
 use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
 
-use crate::util::check_file_size;
-use crate::util::descriptor_path;
+use crate::util::{check_file_size, descriptor_path};
 use crate::{Error, Result};
 
 /// A memfd of `len` zero bytes whose size and seals can never change.

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::{fs, iter, thread};
+use std::{fs, thread};
 
 use rustix::process::Signal;
 use tensorlend::channel::Error as ChannelError;
@@ -93,16 +93,15 @@ fn a_silent_client_is_told_and_dropped() {
 }
 
 /// Only a user without privilege has a limit on descriptors in flight, which is `ulimit -n` too.
-fn crowd_attaches(spare_descriptors: usize) {
+fn crowd_attaches(user: u32, spare_descriptors: Option<usize>) {
     write_model();
     os::open_home_to_all();
     fs::set_permissions(MODEL, PermissionsExt::from_mode(0o644)).unwrap();
-    os::become_user(54_400 + spare_descriptors as u32);
+    os::become_user(user);
     let server = fork(|test| {
         os::set_limit(os::Resource::Nofile, 48);
         let _server = serve(MODEL, SOCKET).unwrap();
-        let mut files: Vec<_> = iter::from_fn(|| fs::File::open("/dev/null").ok()).collect();
-        files.truncate(files.len().saturating_sub(spare_descriptors));
+        let _files = spare_descriptors.map(os::leave_descriptors);
         test.say("serving");
         test.linger();
     });
@@ -124,11 +123,11 @@ fn crowd_attaches(spare_descriptors: usize) {
 }
 
 fn a_crowd_attaches_under_a_low_descriptor_limit() {
-    crowd_attaches(48);
+    crowd_attaches(54_448, None);
 }
 
 fn a_crowd_attaches_to_a_program_that_uses_most_descriptors_itself() {
-    crowd_attaches(16);
+    crowd_attaches(54_416, Some(16));
 }
 
 fn a_client_in_a_container_attaches() {

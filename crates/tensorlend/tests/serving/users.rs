@@ -10,8 +10,7 @@ test_support::tests![only_the_users_that_a_server_names_can_attach];
 const GUEST: u32 = 54_331;
 
 fn only_the_users_that_a_server_names_can_attach() {
-    os::require_root();
-    os::open_home_to_all();
+    os::prepare_for_other_users();
     let be_refused = |_: Link| {
         os::become_user(GUEST + 1);
         assert_fails!(attach(SOCKET), _, "not admitted");
