@@ -251,11 +251,9 @@ def test_memory_is_flat_over_50_epochs(persistent):
 
 def test_an_epoch_that_is_cut_short_leaves_no_worker():
     batches = iter(tlt.DataLoader(torch.ones(1000, 8), num_workers=2))
-    first, workers = next(batches), list(batches._workers)
+    first, workers = next(batches), [worker.pid for worker in batches._workers]
     del batches
-    # Torch gives up on a slow worker after 5 s, and sends it SIGTERM without waiting.
-    wait_until(lambda: not any(worker.is_alive() for worker in workers))
-    assert first.sum() == 8
+    assert not any(os.path.exists(f"/proc/{pid}") for pid in workers) and first.sum() == 8
 
 
 def lends(loader):

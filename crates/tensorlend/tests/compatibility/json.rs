@@ -83,7 +83,7 @@ fn an_old_server_is_understood() {
     assert_fails!(
         Attacher::new().names(["absent"]).attach("socket"),
         tensorlend::Error::NoTensor { .. },
-        "absent"
+        "no tensor \"absent\""
     );
     let status = Attacher::new().status("socket").unwrap();
     assert_eq!((status.clients, status.attaches, status.weight_bytes), (1, 2, 21));

@@ -9,7 +9,7 @@ use tensorlend::channel::Error as ChannelError;
 use tensorlend::{Attacher, Error, Message, attach, connect, listen, serve};
 use test_support::{LONG, SHORT, assert_fails, eventually, fork, os, spawn, spawn_in_namespaces};
 
-use crate::common::{assert_has, example_plugin, fails};
+use crate::common::{assert_has, example_plugin, fails, limited};
 use crate::fixture::*;
 
 test_support::tests![
@@ -18,6 +18,7 @@ test_support::tests![
     clients_are_counted_until_they_let_go_or_die,
     stalled_clients_delay_nobody,
     a_silent_client_is_told_and_dropped,
+    a_crowd_attaches_to_the_command_under_a_low_descriptor_limit,
     a_crowd_attaches_under_a_low_descriptor_limit,
     a_crowd_attaches_to_a_program_that_uses_most_descriptors_itself,
     a_client_in_a_container_attaches,
@@ -90,6 +91,15 @@ fn a_silent_client_is_told_and_dropped() {
         &["no request"],
     );
     assert_fails!(silent.recv_timeout(LONG), ChannelError::Closed);
+}
+
+fn a_crowd_attaches_to_the_command_under_a_low_descriptor_limit() {
+    let _server = Served::start_by(limited("-n 48", "serve").args([MODEL, "--socket", SOCKET]));
+    thread::scope(|scope| {
+        for _ in 0..40 {
+            scope.spawn(|| assert_intact(&attach(SOCKET).unwrap().tensors));
+        }
+    });
 }
 
 /// Only a user without privilege has a limit on descriptors in flight, which is `ulimit -n` too.
