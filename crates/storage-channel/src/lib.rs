@@ -3,7 +3,8 @@
 //! A [`Connection`] comes from [`pair`], or from [`listen`] and [`connect`]. Once `send` has
 //! returned, the [`Message`] arrives whole and in order, even if the sender is killed at once.
 //! A [`shared_queue`] does the same for many producers and consumers. A [`Token`], from [`export`],
-//! stands for a message on a carrier that is not ours.
+//! stands for a message on a carrier that is not ours. A [`Publisher`] gives its newest messages to
+//! every [`Subscriber`].
 //!
 //! ```
 //! use storage_channel::Message;
@@ -39,6 +40,7 @@ mod shared_file;
 mod socket;
 mod socket_file;
 mod token;
+mod topic;
 mod wait;
 
 pub use connection::{Connection, Receiver, Sender, pair};
@@ -52,6 +54,7 @@ pub use queue::{Consumer, Producer, shared_queue};
 pub use report::{Copied, Receipt, RouteReport};
 pub use routes::STAGED_ROUTE;
 pub use token::{Exporter, Redeemer, Terms, Token, TokenFault, export, redeem, revoke};
+pub use topic::{Publisher, Subscriber, SubscriberReport};
 
 /// What the Python binding uses beyond the public API. It may change in any release.
 #[doc(hidden)]

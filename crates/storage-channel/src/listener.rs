@@ -7,6 +7,7 @@ use std::time::Duration;
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 use rustix::net::{self, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::process::{Resource, getrlimit};
 use storage_core::internal::LongWait;
 use storage_os::{Backoff, CloseOnFork, delay_fork};
 
@@ -261,4 +262,10 @@ fn await_greeting(socket: BorrowedFd<'_>) -> Result<Option<Peer>> {
             found => return found,
         }
     }
+}
+
+/// How many connections a process keeps at one end, so that they take at most one in `share` of
+/// its descriptors.
+pub(crate) fn connection_limit(share: u64) -> usize {
+    (getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / share).clamp(1, 1024) as usize
 }

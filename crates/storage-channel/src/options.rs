@@ -6,6 +6,7 @@ use std::time::Duration;
 use storage_core::backend::{Backend, backends};
 use storage_core::{Device, Pool};
 
+use crate::ring::Role;
 use crate::{Result, STAGED_ROUTE};
 
 /// Settings for one end of a connection. They govern what that end sends, and how it waits.
@@ -26,6 +27,8 @@ pub struct Options {
     pub(crate) device_map: BTreeMap<Device, String>,
     pub(crate) route: Option<String>,
     pub(crate) device_events: bool,
+    /// Set for an end of a topic.
+    pub(crate) role: Option<Role>,
     allowed_users: Vec<u32>,
     allows_any_user: bool,
     token_folder: Option<PathBuf>,
@@ -47,6 +50,7 @@ impl Options {
             device_map: BTreeMap::new(),
             route: None,
             device_events: false,
+            role: None,
             allowed_users: Vec::new(),
             allows_any_user: false,
             token_folder: None,

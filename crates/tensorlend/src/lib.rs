@@ -38,8 +38,9 @@ cfg_if::cfg_if! {
         pub use serving::{Attached, Attacher, Server, attach, serve};
         pub use storage_channel as channel;
         pub use storage_channel::{
-            Connection, Consumer, Exporter, Redeemer, Terms, Token, TokenFault, export, redeem, revoke, Kind, Listener, Message, Options, Peer, Producer, QueueReceiver,
-            QueueSender, Receipt, Receiver, Sender, connect, listen, object, pair, queue,
+            Connection, Consumer, Exporter, Kind, Listener, Message, Options, Peer, Producer,
+            Publisher, QueueReceiver, QueueSender, Receipt, Receiver, Redeemer, Sender, Subscriber,
+            Terms, Token, TokenFault, connect, export, listen, object, pair, queue, redeem, revoke,
             shared_queue,
         };
         pub use storage_checkpoint as checkpoint;

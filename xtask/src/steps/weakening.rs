@@ -11,9 +11,10 @@ use crate::runner::{Runner, execute, output_of};
 use crate::workspace::Workspace;
 
 /// Each protocol's package, the module that has its `models`, and its file.
-const PROTOCOLS: [(&str, &str, &str); 3] = [
+const PROTOCOLS: [(&str, &str, &str); 4] = [
     ("storage-core", "ledger", "src/ledger/counts.rs"),
     ("storage-channel", "ring", "src/ring/protocol.rs"),
+    ("storage-channel", "ring", "src/ring/claims.rs"),
     ("storage-channel", "queue", "src/queue/order.rs"),
 ];
 

@@ -3,7 +3,7 @@
 use std::mem;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
@@ -29,7 +29,7 @@ use super::outbox::Outbox;
 use super::packet::Packet;
 use super::waking::Doorbell;
 use crate::peer::Introduction;
-use crate::ring::MappedRing;
+use crate::ring::{MappedRing, Role};
 use crate::routes::DeviceCopies;
 use crate::wait::Deadline;
 use crate::{Error, Options, Result};
@@ -65,8 +65,8 @@ pub(crate) struct Endpoint {
     pub(super) inbound: CachePadded<Mutex<Inbound>>,
     /// Set when the peer's `Hello` arrives.
     pub in_ring: OnceLock<MappedRing>,
-    /// The cell of the next inbound record, so that a receiver can wait without the lock.
-    pub read_position: CachePadded<AtomicU32>,
+    /// The progress before the next inbound record, so that a receiver can wait without the lock.
+    pub read_position: CachePadded<AtomicU64>,
     pub receiver_closed: AtomicBool,
     pub held_back: HeldBackState,
     /// The ledger counts of the last block sent and of the last received. A receiver prefetches
@@ -101,6 +101,7 @@ impl Endpoint {
     ) -> Result<Arc<Self>> {
         let io_thread = IoThread::get()?;
         let (out_ring, ring_fd) = MappedRing::create(options.capacity)?;
+        options.role.inspect(|&role| out_ring.get().claims().set_role(role));
         let device_map = &device_map::write(options);
         let hello = Packet::Hello { cells: out_ring.get().cell_count(), device_map };
         let (socket, peer) = socket()?;
@@ -230,6 +231,16 @@ impl Endpoint {
     pub fn is_output_over(&self) -> bool {
         let ring = self.out_ring.get();
         self.is_peer_gone() || ring.writer_event().is_closed() || ring.reader_event().is_closed()
+    }
+
+    #[inline(always)]
+    pub fn is_publisher(&self) -> bool {
+        matches!(self.options.role, Some(Role::Publisher { .. }))
+    }
+
+    #[inline(always)]
+    pub fn is_subscriber(&self) -> bool {
+        self.options.role == Some(Role::Subscriber)
     }
 
     /// Whether a device map sends host storage to another device.

@@ -40,6 +40,15 @@ impl<'a> FallbackCopies<'a> {
         self.made.values().any(|(copy, _)| matches!(copy, FallbackCopy::Staged(_)))
     }
 
+    /// The ids of the staged copies.
+    pub fn transfers(&self) -> Vec<u64> {
+        let id = |(copy, _): &(_, _)| match copy {
+            FallbackCopy::Staged(transfer) => Some(transfer.id),
+            FallbackCopy::Lent(_) => None,
+        };
+        self.made.values().filter_map(id).collect()
+    }
+
     /// Makes the copies that are wanted, unless a rejected route deserves another attempt first.
     /// The caller holds no lock.
     #[cold]

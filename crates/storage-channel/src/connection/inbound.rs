@@ -1,7 +1,7 @@
 //! One attempt to receive: control packets from the socket, then a record from the ring.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::Acquire;
 use std::time::{Duration, Instant};
 
 use storage_core::internal::{LeaseReceiver, Reader, received_handle};
@@ -18,7 +18,7 @@ use super::packet::{self, Packet};
 use super::record::{FLAG_BITS, HAS_DEVICE_PART, Signal};
 use super::record_decoder::RecordDecoder;
 use super::waking::wake_threads;
-use crate::ring::{MappedRing, Overlong, Progress, Waiters};
+use crate::ring::{MappedRing, Overlong, Progress, Role, Waiters};
 use crate::routes::Cause;
 use crate::{Error, Message, Result, socket};
 
@@ -27,7 +27,11 @@ const LONGEST_REFUSAL: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Inbound {
-    read: Progress,
+    pub read: Progress,
+    /// In a topic: the length of the record at `read`, once it is claimed and in `record`.
+    pub claimed: Option<usize>,
+    /// In a topic: how many records the publisher has taken back.
+    pub taken_back: u64,
     decoder: RecordDecoder,
     pub events: PeerEvents,
     pub held_back: HeldBack,
@@ -37,7 +41,7 @@ pub(super) struct Inbound {
     refused_since: Option<Instant>,
     /// Segments to forget, each with the count of records after which that is due.
     forgets: Vec<(u64, u32)>,
-    record: Vec<u64>,
+    pub record: Vec<u64>,
 }
 
 impl Inbound {
@@ -93,10 +97,15 @@ impl Inbound {
         message: &mut Message,
     ) -> Result<Option<Vec<Signal>>> {
         let ring = ring.get();
-        let record = match ring.peek(self.read, &mut self.record) {
-            Ok(Some(record)) => record,
-            Ok(None) => return Ok(None),
-            Err(Overlong(len)) => return Err(refuse_overlong(endpoint, len)),
+        let record = if endpoint.is_subscriber() {
+            let Some(len) = self.claim_record(endpoint, ring) else { return Ok(None) };
+            &bytemuck::cast_slice(&self.record)[..len]
+        } else {
+            match ring.peek(self.read, &mut self.record) {
+                Ok(Some(record)) => record,
+                Ok(None) => return Ok(None),
+                Err(Overlong(len)) => return Err(refuse_overlong(endpoint, len)),
+            }
         };
         failpoint("record peeked");
         let mut reader = Reader::new(record, "message");
@@ -109,8 +118,12 @@ impl Inbound {
         let decoded =
             self.decoder.decode(&endpoint.last_accepted, (start, rest), message, &mut signals);
         decoded.map_err(|error| fail_unless_shortage(endpoint, error.into()))?;
-        self.read = ring.consume(self.read, len);
-        endpoint.read_position.store(self.read.cells, Relaxed);
+        if self.claimed.take().is_some() {
+            self.move_to(endpoint, self.read.after(len));
+            ring.claims().prefetch(self.read);
+            return Ok(Some(signals));
+        }
+        self.move_to(endpoint, ring.consume(self.read, len));
         failpoint("record consumed");
         wake_threads(ring.writer_event());
         Ok(Some(signals))
@@ -185,7 +198,7 @@ impl Inbound {
             if thread == Thread::Shared && endpoint.maintenance.uses_devices() {
                 break;
             }
-            let guard = delay_fork();
+            let (guard, seen_before) = (delay_fork(), self.packets_seen);
             let handled = match socket::peek(socket, &mut bytes) {
                 Ok(Some((len, descriptors))) => {
                     self.handle(endpoint, &bytes[..len], guard, descriptors)
@@ -212,9 +225,20 @@ impl Inbound {
             }
             failpoint("control packet handled");
             socket::discard(socket);
+            if self.packets_seen > seen_before {
+                self.acknowledge_packets(endpoint);
+            }
         }
         endpoint.maintenance.request();
         Ok(())
+    }
+
+    /// Tells a publisher, which may be waiting for it, that its packets have been read.
+    fn acknowledge_packets(&self, endpoint: &Endpoint) {
+        if let Some(ring) = endpoint.in_ring.get().filter(|_| endpoint.is_subscriber()) {
+            ring.get().claims().set_packets_read(self.packets_seen);
+            endpoint.post(&Packet::Wake, Vec::new());
+        }
     }
 
     /// `guard` keeps a child from inheriting `descriptors`, and is declared first so that it
@@ -234,6 +258,12 @@ impl Inbound {
             Some(Packet::Hello { cells, device_map }) => {
                 endpoint.peer_map.read(device_map)?;
                 let ring = MappedRing::open(only(descriptors)?.as_fd(), cells)?;
+                let is_publishers =
+                    matches!(ring.get().claims().role(), Some(Role::Publisher { .. }));
+                if endpoint.is_subscriber() && !is_publishers {
+                    let reason = "it listens for connections, or publishes by another version";
+                    return Err(CoreError::malformed("topic", reason).into());
+                }
                 endpoint.in_ring.get_or_init(|| ring);
                 self.update_doorbell(endpoint);
                 if self.is_ready(endpoint) {
@@ -300,8 +330,12 @@ impl Inbound {
         *self = Self::default();
     }
 
-    fn has_record(&self, endpoint: &Endpoint) -> bool {
-        endpoint.in_ring.get().is_some_and(|ring| ring.get().record_len(self.read.cells).is_some())
+    /// A subscriber that has fallen behind counts as having one, until it has looked.
+    pub fn has_record(&self, endpoint: &Endpoint) -> bool {
+        endpoint.in_ring.get().map(MappedRing::get).is_some_and(|ring| {
+            ring.record_len(self.read.cells).is_some()
+                || (endpoint.is_subscriber() && ring.claims().is_claimed(self.read))
+        })
     }
 
     /// Whether `try_recv` would return at once, with a message or an error.
@@ -351,6 +385,9 @@ impl Inbound {
         // An error is either final and recorded, or comes again at the next `recv`.
         let must_retry = self.read_packets(endpoint, thread).is_err() && !endpoint.has_fault();
         let is_stuck = must_retry && endpoint.in_ring.get().is_none();
+        if let Some(ring) = endpoint.in_ring.get().filter(|_| endpoint.is_subscriber()) {
+            self.skip_taken_back(endpoint, ring.get());
+        }
         self.drop_unneeded(endpoint);
         if endpoint.is_input_over() {
             self.decoder.leases.values().for_each(LeaseReceiver::note_sender_done);
@@ -371,7 +408,7 @@ impl Inbound {
 }
 
 #[cold]
-fn refuse_overlong(endpoint: &Endpoint, len: usize) -> Error {
+pub(super) fn refuse_overlong(endpoint: &Endpoint, len: usize) -> Error {
     endpoint.fail(CoreError::malformed("ring", format!("a record of {len} bytes")).into())
 }
 

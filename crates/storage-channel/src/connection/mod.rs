@@ -3,6 +3,7 @@
 mod devices;
 mod endpoint;
 mod fallback_copies;
+mod feed;
 mod held_bytes;
 mod identity;
 mod inbound;
@@ -15,7 +16,9 @@ mod receiver;
 mod record;
 mod record_decoder;
 mod sender;
+mod subscription;
 mod unclaimed;
+mod unread;
 mod waking;
 
 use std::fmt;
@@ -28,9 +31,11 @@ use storage_core::{Device, Stream};
 use storage_os::{CloseOnFork, delay_fork};
 
 pub use devices::stream_order::{finish_sends, has_unfinished_sends};
+pub(crate) use feed::{Feed, Turn};
 pub(crate) use packet::refuse;
 pub use receiver::Receiver;
 pub use sender::Sender;
+pub(crate) use subscription::Subscription;
 use unclaimed::{Halves, UnclaimedEnd, start};
 
 use crate::peer::Introduction;

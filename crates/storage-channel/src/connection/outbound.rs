@@ -16,6 +16,7 @@ use super::fallback_copies::{FallbackCopies, FallbackCopy};
 use super::held_bytes::HeldBytes;
 use super::packet::Packet;
 use super::record::{FLAG_BITS, HAS_DEVICE_PART, SPILLED, Signal};
+use super::unread::Unread;
 use crate::ring::{Progress, cells_for};
 use crate::routes::export_host;
 use crate::{Error, Limit, Message, Result, codec};
@@ -30,21 +31,34 @@ pub(super) struct PendingSend<'a> {
     pub message: &'a Message,
     pub copies: FallbackCopies<'a>,
     pub signals: Vec<Signal>,
+    /// The positions, in order, of the tensors that are copies already.
+    copied_before: &'a [usize],
+}
+
+impl<'a> PendingSend<'a> {
+    #[inline]
+    pub fn new(message: &'a Message, copied_before: &'a [usize]) -> Self {
+        Self { message, copies: FallbackCopies::default(), signals: Vec::new(), copied_before }
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Outbound {
-    written: Progress,
+    pub written: Progress,
     /// The reader's progress when it was last read. Reading it costs a cache miss.
     consumed: Progress,
     has_sent_hello: bool,
     /// Each segment that the peer has: the number that it knows the segment by, and the lease.
     leases: BTreeMap<SegmentId, (u64, LeaseSender)>,
     /// The blocks of the attempt in progress.
-    blocks: Vec<(SegmentId, BlockDescriptor)>,
+    pub blocks: Vec<(SegmentId, BlockDescriptor)>,
     /// Kept only under a byte capacity.
     held_bytes: HeldBytes,
     record: Vec<u8>,
+    /// Kept only by a publisher.
+    pub unread: Unread,
+    /// A stale lease is being kept for an unread record, whose grants may have to be revoked.
+    pub has_stale_leases: bool,
 }
 
 impl Outbound {
@@ -142,6 +156,9 @@ impl Outbound {
             true => self.written = endpoint.out_ring.get().write(self.written, &mut record),
             false => self.revoke(),
         }
+        if endpoint.is_publisher() {
+            self.unread.blocks.extend(&self.blocks);
+        }
         self.blocks.clear();
         self.record = record;
         Ok(is_whole)
@@ -166,7 +183,7 @@ impl Outbound {
         if fits(self.consumed) == Some(true) {
             return Some(true);
         }
-        self.consumed = ring.consumed();
+        self.consumed = if endpoint.is_publisher() { self.unread.claimed } else { ring.consumed() };
         fits(self.consumed)
     }
 
@@ -216,7 +233,7 @@ impl Outbound {
         pending: &mut PendingSend<'_>,
         record: &mut Vec<u8>,
     ) -> Result<()> {
-        let PendingSend { message, copies, .. } = pending;
+        let PendingSend { message, copies, copied_before, .. } = pending;
         let moves_host = endpoint.moves_host();
         codec::write_start(message, record);
         copies.wanted.clear();
@@ -226,7 +243,10 @@ impl Outbound {
                     copies.wanted.push((position, "cpu is mapped to another device".into()));
                 }
                 None => match self.lend(endpoint, tensor.storage(), record) {
-                    Ok(()) => codec::write_view(tensor, false, record),
+                    Ok(()) => {
+                        let was_copied = copied_before.binary_search(&position).is_ok();
+                        codec::write_view(tensor, was_copied, record);
+                    }
                     Err(Error::Storage(CoreError::NotLendable { reason, .. })) => {
                         copies.wanted.push((position, reason));
                     }
@@ -292,6 +312,9 @@ impl Outbound {
         id: SegmentId,
         storage: &Storage,
     ) -> Result<&mut (u64, LeaseSender)> {
+        if endpoint.out_ring.get().claims().packets_read() < self.unread.owed_packets {
+            return Err(Error::Full(Limit::Socket));
+        }
         let device = storage.device();
         let destination = (!device.is_host()).then(|| endpoint.destination(device, Some(storage)));
         let destination = destination.transpose()?;
@@ -313,8 +336,7 @@ impl Outbound {
         Ok(self.leases.entry(id).or_insert((number, lease)))
     }
 
-    #[cold]
-    fn revoke(&mut self) {
+    pub fn revoke(&mut self) {
         for (segment, block) in self.blocks.drain(..) {
             if let Some((_, lease)) = self.leases.get_mut(&segment) {
                 lease.revoke(block);
@@ -332,14 +354,22 @@ impl Outbound {
     /// Has the peer forget the segments that this process is done with.
     pub fn maintain(&mut self, endpoint: &Endpoint) {
         if endpoint.is_output_over() {
-            (self.leases, self.held_bytes) = Default::default();
+            (self.leases, self.held_bytes, self.unread) = Default::default();
+            self.has_stale_leases = false;
             endpoint.drop_pool();
             return;
         }
-        for (_, (segment, lease)) in self.leases.extract_if(.., |_, (_, lease)| lease.is_stale()) {
-            endpoint.post(&Packet::Forget { segment, after: self.written.records }, Vec::new());
+        self.unread.forget_received(endpoint.out_ring.get().claims());
+        let after =
+            if endpoint.is_publisher() { self.unread.claimed } else { self.written }.records;
+        let is_spare = |id: &SegmentId, (_, lease): &mut (_, LeaseSender)| {
+            lease.is_stale() && !self.unread.lends_from(*id)
+        };
+        for (_, (segment, lease)) in self.leases.extract_if(.., is_spare) {
+            endpoint.post(&Packet::Forget { segment, after }, Vec::new());
             self.held_bytes.retire(segment, lease);
         }
+        self.has_stale_leases = self.leases.values().any(|(_, lease)| lease.is_stale());
         self.held_bytes.recount(self.leases.values());
     }
 }

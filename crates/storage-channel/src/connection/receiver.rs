@@ -15,14 +15,14 @@ use super::endpoint::Endpoint;
 use super::maintenance::Thread;
 use super::packet::Packet;
 use super::waking::Doorbell;
-use crate::ring::Waiters;
+use crate::ring::{Progress, Waiters};
 use crate::wait::{Deadline, Spinner};
 use crate::{Error, Message, Peer, Result, socket};
 
 /// The receiving half of a [`Connection`](crate::Connection). Dropping it releases the unread
 /// messages; tensors already received stay valid.
 pub struct Receiver {
-    endpoint: Arc<Endpoint>,
+    pub(super) endpoint: Arc<Endpoint>,
     spinner: Spinner,
 }
 
@@ -77,6 +77,9 @@ impl Receiver {
                 // The wait may not sleep, as when the sender has closed with its work unfinished.
                 deadline.left().ok_or(Error::Timeout)?;
                 deadline.pause(POLL_PERIOD)?;
+            } else if self.endpoint.is_subscriber() && !self.endpoint.is_input_over() {
+                // A publisher can take records back for as long as it likes.
+                deadline.left().ok_or(Error::Timeout)?;
             }
         }
         Err(Error::Timeout)
@@ -167,7 +170,7 @@ impl Receiver {
 
     /// Spins, then sleeps, until there is a record or the input is over. False at the deadline.
     #[inline]
-    fn wait(&self, deadline: &mut Deadline) -> Result<bool> {
+    pub(super) fn wait(&self, deadline: &mut Deadline) -> Result<bool> {
         let endpoint = &*self.endpoint;
         endpoint.check_owner()?;
         if endpoint.in_ring.get().is_none() && !self.wait_for_hello(deadline)? {
@@ -175,7 +178,11 @@ impl Receiver {
         }
         let Some(ring) = endpoint.in_ring.get().map(|ring| ring.get()) else { return Ok(true) };
         let is_ready = || {
-            let has_record = || ring.record_len(endpoint.read_position.load(Relaxed)).is_some();
+            let has_record = || {
+                let at = Progress::from_word(endpoint.read_position.load(Relaxed));
+                ring.record_len(at.cells).is_some()
+                    || (endpoint.is_subscriber() && ring.claims().is_claimed(at))
+            };
             endpoint.held_back.is_due().unwrap_or_else(has_record) || endpoint.is_input_over()
         };
         if is_ready() || deadline.left().is_some_and(|left| self.spinner.spin(left, is_ready)) {

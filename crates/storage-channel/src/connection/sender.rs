@@ -11,7 +11,6 @@ use storage_core::{Device, Stream};
 use storage_os::{Backoff, failpoint, lock};
 
 use super::endpoint::Endpoint;
-use super::fallback_copies::FallbackCopies;
 use super::maintenance::Thread;
 use super::outbound::PendingSend;
 use super::packet::Packet;
@@ -23,7 +22,7 @@ use crate::{Error, Limit, Message, Peer, Receipt, Result, RouteReport};
 
 /// The sending half of a [`Connection`](crate::Connection). Dropping it ends the stream.
 pub struct Sender {
-    endpoint: Arc<Endpoint>,
+    pub(super) endpoint: Arc<Endpoint>,
     spinner: Spinner,
     /// The other end of a pair, while it is in this process.
     sibling: Weak<UnclaimedEnd>,
@@ -80,8 +79,7 @@ impl Sender {
             return Err(storage_core::Error::invalid("message", reason).into());
         }
         let mut unordered = streams_of(message)?;
-        let mut pending =
-            PendingSend { message, copies: FallbackCopies::default(), signals: Vec::new() };
+        let mut pending = PendingSend::new(message, &[]);
         let (mut deadline, mut pauses) = (endpoint.deadline(timeout), Backoff::default());
         let mut wait = LongWait::default();
         loop {

@@ -12,6 +12,8 @@ pub(super) use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
 use storage_core::internal::{prefetch_to_read, prefetch_to_write};
 use storage_os::failpoint;
 
+use super::claims::{Claims, Counters, Words};
+
 const CELL_BYTES: usize = 56;
 
 /// The cells that a record of `len` bytes takes.
@@ -106,6 +108,9 @@ pub(super) struct Header {
     consumed: AtomicU64,
     /// The serial number up to which the writer's device work has finished.
     finished_signals: AtomicU64,
+    /// A topic uses these, and leaves `consumed` alone.
+    counters: Counters,
+    claims: Words,
 }
 
 /// How far a side has come. Both counts wrap.
@@ -117,7 +122,17 @@ pub(crate) struct Progress {
 
 impl Progress {
     #[inline]
-    fn after(self, len: usize) -> Self {
+    pub fn from_word(word: u64) -> Self {
+        Self { records: (word >> 32) as u32, cells: word as u32 }
+    }
+
+    #[inline]
+    pub fn to_word(self) -> u64 {
+        u64::from(self.records) << 32 | u64::from(self.cells)
+    }
+
+    #[inline]
+    pub fn after(self, len: usize) -> Self {
         let cells = self.cells.wrapping_add(cells_for(len) as u32);
         Self { records: self.records.wrapping_add(1), cells }
     }
@@ -166,8 +181,12 @@ impl<'a> Ring<'a> {
     /// The reader's progress. The load acquires, so the reader is done with the cells before it.
     #[inline]
     pub fn consumed(self) -> Progress {
-        let word = self.header.consumed.load(Acquire);
-        Progress { records: (word >> 32) as u32, cells: word as u32 }
+        Progress::from_word(self.header.consumed.load(Acquire))
+    }
+
+    #[inline]
+    pub fn claims(self) -> Claims<'a> {
+        Claims { counters: &self.header.counters, words: &self.header.claims }
     }
 
     pub fn finished_signals(self) -> u64 {
@@ -230,7 +249,7 @@ impl<'a> Ring<'a> {
     pub fn consume(self, at: Progress, len: usize) -> Progress {
         let next = at.after(len);
         // This store pairs with the load in `consumed`.
-        self.header.consumed.store(u64::from(next.records) << 32 | u64::from(next.cells), Release);
+        self.header.consumed.store(next.to_word(), Release);
         next
     }
 }

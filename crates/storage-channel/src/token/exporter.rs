@@ -8,7 +8,6 @@ use std::time::Duration;
 use std::{fmt, fs};
 
 use once_cell::sync::OnceCell;
-use storage_core::internal::SegmentId;
 use storage_core::{Device, Error as CoreError, Pool};
 use storage_os::{PerProcess, lock};
 
@@ -16,8 +15,8 @@ use super::format::{ExporterId, MAX_FOLDER};
 use super::service::Service;
 use super::table::Table;
 use super::{Terms, Token, protocol};
-use crate::routes::permit_copy;
-use crate::{Copied, Message, Options, Receipt, Result, socket_file};
+use crate::routes::copy_private;
+use crate::{Message, Options, Receipt, Result, socket_file};
 
 /// This process's exporters, whose tokens it redeems without a connection.
 static LOCAL: PerProcess<Mutex<BTreeMap<ExporterId, Weak<Table>>>> = PerProcess::new();
@@ -100,21 +99,12 @@ impl Running {
     }
 
     fn reply_for(&self, message: &Message) -> Result<(Message, Receipt)> {
-        let (mut tensors, mut receipt) = (message.tensors.clone(), Receipt::default());
-        for (position, tensor) in tensors.iter_mut().enumerate() {
-            match SegmentId::of(tensor.storage()) {
-                Ok(_) => tensor.storage().synchronize()?,
-                Err(CoreError::NotLendable { reason, .. }) => {
-                    permit_copy(&self.options, None, &reason)?;
-                    receipt.copies.push(Copied::new(position, tensor, reason));
-                    *tensor = match tensor.device().is_host() {
-                        true => tensor.copy_to(&self.pool)?,
-                        false => tensor.copy_to(&Pool::default_for(tensor.device())?)?,
-                    };
-                }
-                Err(error) => return Err(error.into()),
-            }
-        }
+        let mut tensors = message.tensors.clone();
+        let pool_for = |device: Device| match device.is_host() {
+            true => Ok(self.pool.clone()),
+            false => Pool::default_for(device),
+        };
+        let receipt = copy_private(&mut tensors, &self.options, pool_for)?;
         let reply = Message { tensors, ..protocol::grant(message, &receipt) };
         reply.check_size().map(|()| (reply, receipt))
     }

@@ -17,7 +17,6 @@ use std::time::Duration;
 pub use exporter::Exporter;
 pub use format::Token;
 pub use redeemer::Redeemer;
-use rustix::process::{Resource, getrlimit};
 
 use crate::{Error, Message, Receipt, Result};
 
@@ -117,10 +116,4 @@ impl fmt::Display for TokenFault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&format!("{self:?}").to_lowercase())
     }
-}
-
-/// How many connections a process keeps at one end, so that they take at most one in `share` of
-/// its descriptors.
-fn connection_limit(share: u64) -> usize {
-    (getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / share).clamp(1, 1024) as usize
 }

@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use storage_os::{Backoff, PerProcess, failpoint, lock};
 
+use super::Token;
 use super::TokenFault::{self, Forged, Orphaned, Undelivered};
 use super::exporter::local_table;
 use super::format::ExporterId;
 use super::protocol::{self, CONFIRMATION, Verb};
 use super::table::Reservation;
-use super::{Token, connection_limit};
 use crate::listener::Place;
+use crate::listener::connection_limit;
 use crate::wait::Deadline;
 use crate::{Connection, Error, Message, Options, Result};
 

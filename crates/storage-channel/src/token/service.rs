@@ -10,10 +10,11 @@ use rustix::event::PollFlags;
 use rustix::net;
 use storage_os::{failpoint, lock, spawn};
 
+use super::Token;
 use super::TokenFault::Undelivered;
 use super::protocol::{self, CONFIRMATION, Verb};
 use super::table::Table;
-use super::{Token, connection_limit};
+use crate::listener::connection_limit;
 use crate::wait::{Deadline, Spinner};
 use crate::{Connection, Error, Listener, Message, Receipt, Result};
 

@@ -26,6 +26,8 @@ mod shared_queues;
 mod shortages;
 mod token_failures;
 mod tokens;
+mod topic_failures;
+mod topics;
 mod users;
 mod waiting;
 
@@ -56,6 +58,8 @@ fn main() {
         shortages::TESTS,
         token_failures::TESTS,
         tokens::TESTS,
+        topic_failures::TESTS,
+        topics::TESTS,
         users::TESTS,
         waiting::TESTS,
     ]);

@@ -1,6 +1,8 @@
 //! loom models of the ring, on a ring of two cells so that it wraps.
 #![allow(unsafe_code, reason = "loom's cell hands out raw pointers")]
 
+mod take_back;
+
 use std::sync::atomic::Ordering::Relaxed;
 
 use loom::cell::UnsafeCell;
