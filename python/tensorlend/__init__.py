@@ -36,6 +36,8 @@ from ._native import (
     Listener,
     Message,
     Pool,
+    Publisher,
+    Subscriber,
     Tensor,
     __version__,
     adopt,
@@ -50,7 +52,7 @@ from ._native import (
     tensor,
     view,
 )
-from ._reports import Copied, DeviceInfo, Peer, Receipt, RouteReport, Transfer
+from ._reports import Copied, DeviceInfo, Peer, Receipt, RouteReport, SubscriberReport, Transfer
 from ._shared_list import SharedList
 from ._tokens import export, redeem, revoke
 
@@ -74,9 +76,12 @@ __all__ = [
     "Peer",
     "PeerError",
     "Pool",
+    "Publisher",
     "Receipt",
     "RouteReport",
     "SharedList",
+    "Subscriber",
+    "SubscriberReport",
     "Tensor",
     "TimedOutError",
     "TokenError",

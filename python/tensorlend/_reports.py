@@ -34,6 +34,18 @@ class Peer:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SubscriberReport:
+    """One subscriber, as its publisher sees it."""
+
+    peer: Peer | None
+    """Its process, where the kernel tells."""
+    behind: int
+    """How many objects have been published since the last that it received."""
+    missed: int
+    """How many of this publisher's objects were superseded before it received them."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class RouteReport:
     """How memory on one device reaches the peer."""
 

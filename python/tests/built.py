@@ -52,5 +52,10 @@ def rust_peer() -> str:
     return _example("python_peer")
 
 
+@_built
+def rust_camera() -> str:
+    return _example("camera")
+
+
 if __name__ == "__main__":
     print(json.dumps({name: _BUILDS[name]() for name in sys.argv[1:] or _BUILDS}))

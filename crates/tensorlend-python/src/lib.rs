@@ -44,6 +44,7 @@ mod native {
         plain::{pack_plain, unpack_plain},
         queue::{Gauge, QueueEnd, descriptors_of, duplex, queue},
         token::Tokens,
+        topic::{Publisher, Subscriber},
     };
     #[pymodule_export]
     use crate::checkpoint::{attach, load, save};

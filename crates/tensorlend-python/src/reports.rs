@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple};
-use storage_channel::{Peer, Receipt, RouteReport};
+use storage_channel::{Peer, Receipt, RouteReport, SubscriberReport};
 use storage_checkpoint::Transfer;
 use storage_core::backend::DeviceStatus;
 
@@ -39,6 +39,11 @@ pub fn receipt<'py>(py: Python<'py>, receipt: &Receipt) -> PyResult<Record<'py>>
 
 pub fn peer(py: Python<'_>, peer: Peer) -> PyResult<Record<'_>> {
     record!(py, Peer { pid: peer.pid, user: peer.user })
+}
+
+pub fn subscriber(py: Python<'_>, report: SubscriberReport) -> PyResult<Record<'_>> {
+    let who = report.peer.map(|it| peer(py, it)).transpose()?;
+    record!(py, SubscriberReport { peer: who, behind: report.behind, missed: report.missed })
 }
 
 pub fn route(py: Python<'_>, report: RouteReport) -> PyResult<Record<'_>> {

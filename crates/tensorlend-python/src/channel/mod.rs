@@ -12,3 +12,4 @@ pub mod pickles;
 pub mod plain;
 pub mod queue;
 pub mod token;
+pub mod topic;
