@@ -12,8 +12,10 @@ mod old_token_reader;
 mod samples;
 mod stored;
 mod tokens;
+mod topics;
 mod wire;
 
 fn main() {
-    test_support::run(&[abi::TESTS, files::TESTS, json::TESTS, tokens::TESTS, wire::TESTS]);
+    let all = [abi::TESTS, files::TESTS, json::TESTS, tokens::TESTS, topics::TESTS, wire::TESTS];
+    test_support::run(&all);
 }
