@@ -14,6 +14,7 @@ import loading
 import queues
 import tokens
 import torch
+import weights
 from reading import Reading
 
 import tensorlend.torch as tlt
@@ -56,6 +57,8 @@ def groups() -> Iterator[Group]:
         yield Group("torch Queue", "messages/s", partial(stream, torch.multiprocessing), [case])
     yield from queue_groups()
     yield from token_groups()
+    case = Case("Python topic, GPT-2 to 3 workers", weights.by_topic, 10)
+    yield Group("torch Queue", "ms", weights.by_queues, [case])
     for label, samples, target in [("images", loading.images, 3.5), ("dicts", loading.dicts, 20)]:
         case = Case(
             f"Python DataLoader, filled {label}",
@@ -134,7 +137,7 @@ def rows_of(group: Group, runs: int) -> Iterator[dict[str, object]]:
     theirs, *all_ours = zip(*([*map(in_fresh_process, sides)] for _ in range(runs)), strict=True)
     for case, readings in zip(group.cases, all_ours, strict=True):
         ratios = [a.value / b.value for a, b in zip(readings, theirs, strict=True)]
-        speedups = [1 / ratio if group.unit in ("µs", "MiB") else ratio for ratio in ratios]
+        speedups = [1 / ratio if group.unit in ("µs", "ms", "MiB") else ratio for ratio in ratios]
         yield {
             "case": case.name,
             "peer": group.peer,

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use crate::report::Target::{self, OursAtMost, SlowdownAtMost, SpeedupAtLeast};
 use crate::suite::{Case, Measure, Reading, Suite, Unit};
 use crate::{Group, worker};
-use links::Transport::{self, Bare, Iceoryx2, IpcChannel, Socket, Tensorlend};
+use links::Transport::{self, Bare, Iceoryx2, IpcChannel, Socket, Tensorlend, Topic};
 
 pub const GROUP: Group = Group { name: "handoff", run: cases, work: run::work };
 
@@ -62,6 +62,9 @@ struct Work {
     filled: bool,
     in_flight: usize,
     on_one_core: bool,
+    /// Whether an unread message gives way to a newer one.
+    is_topic: bool,
+    /// A topic's idle peers are subscribers that are stopped.
     idle_peers: usize,
     /// Whether each idle peer keeps the tensor that it was lent.
     idle_peers_hold: bool,
@@ -78,6 +81,7 @@ const SPINNING: Work = Work {
     filled: false,
     in_flight: 1,
     on_one_core: false,
+    is_topic: false,
     idle_peers: 0,
     idle_peers_hold: false,
     counts_syscalls: false,
@@ -100,7 +104,7 @@ impl Work {
 
     fn case(self, name: &str) -> Case<'static> {
         let has_two_cores = worker::cores().is_ok_and(|cores| cores.len() > 1);
-        Case::new(name, self.unit(), self.over(Tensorlend))
+        Case::new(name, self.unit(), self.over(if self.is_topic { Topic } else { Tensorlend }))
             .needs("two cores", has_two_cores || self.on_one_core)
     }
 
@@ -177,8 +181,20 @@ fn cases(suite: &mut Suite) -> Result<()> {
         let work = Work { tensors: 1000, resends, ..SPINNING };
         suite.run(work.beside_iceoryx2(name, Some(OursAtMost(50.0))));
     }
+    topic_cases(suite);
     device_cases(suite);
     Ok(())
+}
+
+fn topic_cases(suite: &mut Suite) {
+    let spinning = Work { is_topic: true, ..SPINNING };
+    let parked = Work { wait: Wait::Park, consumers: 8, ..spinning };
+    for (how, work, speedup) in [("1 spinning", spinning, 2.0), ("8 parked", parked, 1.0)] {
+        let name = format!("topic to {how}");
+        suite.run(work.beside_iceoryx2(&name, Some(SpeedupAtLeast(speedup))));
+        let case = Work { idle_peers: 1, ..work }.case(&format!("{name} and 1 stopped"));
+        suite.run(case.peer("none stopped", Some(SlowdownAtMost(1.1)), work.over(Topic)));
+    }
 }
 
 fn device_cases(suite: &mut Suite) {

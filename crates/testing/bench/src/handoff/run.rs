@@ -60,6 +60,8 @@ pub fn work(job: Value) -> Result<Value> {
     let reading = match job.transport {
         Transport::Tensorlend if job.role == Role::Idle => links::idle(&job).map(|()| None),
         Transport::Tensorlend => drive::drive::<links::Tensorlend>(&job),
+        Transport::Topic if job.role == Role::Idle => links::to_be_stopped(&job).map(|()| None),
+        Transport::Topic => drive::drive::<links::Topic>(&job),
         Transport::Iceoryx2 => drive::drive::<links::Iceoryx2>(&job),
         Transport::IpcChannel => drive::drive::<links::IpcChannel>(&job),
         Transport::Socket => drive::drive::<links::Socket>(&job),

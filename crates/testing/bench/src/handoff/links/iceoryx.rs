@@ -1,5 +1,5 @@
-//! iceoryx2 at its fastest: the single-threaded service, one port each way, no history, no
-//! overflow and no more samples than are in flight.
+//! iceoryx2 at its fastest: the single-threaded service, one port each way, no history, no more
+//! samples than are in flight, and overflow only beside a topic.
 //!
 //! When polling, an acknowledgement is a one-byte sample. When blocking, it is the bare event.
 
@@ -49,7 +49,8 @@ impl Link for Iceoryx2 {
             let (writers, readers) = ends(name);
             let builder = service(name)?.publish_subscribe::<[u8]>();
             let builder = builder.max_publishers(writers).max_subscribers(readers).history_size(0);
-            let builder = builder.enable_safe_overflow(false).subscriber_max_buffer_size(samples);
+            let builder =
+                builder.enable_safe_overflow(job.work.is_topic).subscriber_max_buffer_size(samples);
             let builder = builder.payload_alignment(Alignment::new(64).context("alignment")?);
             anyhow::Ok(builder.subscriber_max_borrowed_samples(1).open_or_create()?)
         };

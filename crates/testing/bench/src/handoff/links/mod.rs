@@ -5,6 +5,7 @@ mod iceoryx;
 mod ipc;
 mod socket;
 mod tensorlend;
+mod topic;
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -19,10 +20,12 @@ pub use iceoryx::Iceoryx2;
 pub use ipc::IpcChannel;
 pub use socket::Socket;
 pub use tensorlend::{Tensorlend, idle, vulkan_device};
+pub use topic::{Topic, to_be_stopped};
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Transport {
     Tensorlend,
+    Topic,
     Iceoryx2,
     IpcChannel,
     Socket,

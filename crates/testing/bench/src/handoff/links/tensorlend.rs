@@ -24,11 +24,7 @@ pub struct Tensorlend {
 
 impl Link for Tensorlend {
     fn open(job: &Job) -> Result<Self> {
-        let options = match job.work.wait {
-            Wait::Spin => Options::new().spin(TIMEOUT),
-            Wait::Park => Options::new().spin(Duration::ZERO),
-            Wait::Default => Options::new(),
-        };
+        let options = waiting(job.work.wait);
         let device = if job.work.memory == Memory::Host { Device::CPU } else { vulkan_device()? };
         let options = match job.work.memory {
             Memory::VulkanStaged => options.route(STAGED_ROUTE),
@@ -110,6 +106,14 @@ impl Tensorlend {
             connection.send(message)?;
         }
         Ok(())
+    }
+}
+
+pub fn waiting(wait: Wait) -> Options {
+    match wait {
+        Wait::Spin => Options::new().spin(TIMEOUT),
+        Wait::Park => Options::new().spin(Duration::ZERO),
+        Wait::Default => Options::new(),
     }
 }
 
