@@ -5,6 +5,7 @@ import contextlib
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from types import EllipsisType
 from typing import Any, TypeVar
 
 from . import _native, _pytrees
@@ -15,6 +16,8 @@ from ._reports import Transfer
 Value = TypeVar("Value")
 Path = str | os.PathLike[str]
 Progress = Callable[[int, int], object]
+Subscript = slice | int | EllipsisType
+Slices = Mapping[str, Subscript | tuple[Subscript, ...]]
 
 
 class Checkpoint(dict[str, Value]):
@@ -57,6 +60,8 @@ def load(
     device: object = None,
     *,
     names: Iterable[str] | None = None,
+    dtype: object = None,
+    slices: Slices | None = None,
     frozen: bool = False,
     pool: Pool | None = None,
     strict: bool = False,
@@ -64,17 +69,30 @@ def load(
 ) -> Checkpoint[Tensor]:
     """Read a safetensors file, a sharded index or a model folder into memory that can be lent.
 
-    `names` picks tensors. With `frozen` they are read-only in every process. `strict` refuses to
-    reach a device through our host buffers. `progress(done, total)` is given counts of bytes, on
-    any thread but one call at a time, and ends the load if it raises.
+    `names` picks tensors. `dtype` converts the floating-point ones as they are read. `slices` gives
+    the part to load of some tensors, as what would stand between their brackets. With `frozen` they
+    are read-only in every process. `strict` refuses to reach a device through our host buffers.
+    `progress(done, total)` is given counts of bytes, on any thread but one call at a time, and ends
+    the load if it raises.
 
         >>> _ = tl.save({"bias": tl.empty(3)}, "model.safetensors", {"step": "9"})
         >>> weights = tl.load("model.safetensors")
         >>> weights["bias"].shape, weights.metadata
         ((3,), {'step': '9'})
+        >>> part = tl.load("model.safetensors", dtype="float16", slices={"bias": slice(1, 3)})
+        >>> part["bias"].shape, part["bias"].dtype
+        ((2,), 'float16')
     """
     tensors, metadata, transfers = _native.load(
-        path, device, pool, _listed(names), frozen, strict, progress
+        path,
+        device,
+        pool,
+        _listed(names),
+        frozen,
+        strict,
+        progress,
+        dtype=dtype,
+        slices=_by_name(slices),
     )
     return Checkpoint(tensors, metadata=metadata, transfers=transfers)
 
@@ -142,6 +160,14 @@ def report_copies(text: str, strict: bool) -> None:
     if strict:
         raise CopyRefusedError(text)
     warnings.warn(text, CopyWarning, stacklevel=3)
+
+
+def _by_name(slices: Slices | None) -> dict[str, object] | None:
+    if slices is None:
+        return None
+    if not isinstance(slices, Mapping) or not all(isinstance(name, str) for name in slices):
+        raise UnsupportedError("expected slices by tensor name, such as {'weight': slice(0, 8)}")
+    return dict(slices)
 
 
 def _listed(names: Iterable[str] | None) -> list[str] | None:

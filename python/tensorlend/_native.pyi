@@ -266,6 +266,10 @@ def load(
     frozen: bool,
     strict: bool,
     progress: _Progress | None,
+    *,
+    dtype: object = None,
+    slices: dict[str, object] | None = None,
+    entries: Sequence[tuple[str, object, Sequence[int], _Path, int]] | None = None,
 ) -> tuple[dict[str, Tensor], dict[str, str], list[Transfer]]: ...
 def save(
     tensors: Sequence[tuple[str, object]],

@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use storage_core::DType;
 
+use crate::{Result, header};
+
 /// The longest header, as in the `safetensors` package, and the longest index.
 pub const MAX_HEADER_BYTES: usize = 100_000_000;
 /// The most tensors that one file may hold.
@@ -42,6 +44,20 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// Describes a row-major tensor at `offset` of a file of any format, for
+    /// [`Loader::load_entries`](crate::Loader::load_entries).
+    #[doc(hidden)]
+    pub fn at(
+        name: String,
+        dtype: DType,
+        shape: Vec<usize>,
+        file: &Path,
+        offset: u64,
+    ) -> Result<Self> {
+        let len = dtype.size_of(&shape).unwrap_or(usize::MAX) as u64;
+        header::entry(name, dtype, shape, (0, len), &file.into(), offset)
+    }
+
     /// The size of the tensor in bytes.
     pub fn nbytes(&self) -> usize {
         self.range.end.saturating_sub(self.range.start) as usize

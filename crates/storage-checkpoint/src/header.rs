@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use storage_core::Tensor;
+use storage_core::{DType, Tensor};
 
 use crate::contents::HEADER_START;
 use crate::{Contents, Entry, Error, MAX_TENSORS, Result, dtype};
@@ -99,31 +99,43 @@ fn parse_json(path: &Path, json: &[u8]) -> Result<Parsed> {
 
 impl Declared {
     fn into_entry(self, name: String, path: &Arc<Path>, data_start: u64) -> Result<Entry> {
-        let Self { dtype, shape, data_offsets: (start, end) } = self;
+        let Self { dtype, shape, data_offsets } = self;
         let Some(dtype) = dtype::parse(&dtype) else {
             return Err(Error::UnknownDType { path: path.to_path_buf(), tensor: name, dtype });
         };
-        let wrong = |fault: String| Err(malformed(path, format!("tensor {name:?} {fault}")));
-        if shape.len() > Tensor::MAX_RANK {
-            return wrong(format!("has {} dimensions, over {}", shape.len(), Tensor::MAX_RANK));
-        }
-        // Even an empty tensor has strides, which must not overflow.
-        let mut extents = shape.iter().map(|&extent| extent.max(1));
-        let bits = extents.try_fold(dtype.bits(), usize::checked_mul);
-        let Some(bits) = bits.filter(|&bits| isize::try_from(bits).is_ok()) else {
-            return wrong(format!("has the shape {shape:?}, which is too large"));
-        };
-        let bits = if shape.contains(&0) { 0 } else { bits as u64 };
-        if !bits.is_multiple_of(8) {
-            return wrong(format!("is {dtype} {shape:?}, which is not a whole number of bytes"));
-        }
-        if end.checked_sub(start) != Some(bits / 8) || end.checked_add(data_start).is_none() {
-            let needs = format!("is {dtype} {shape:?}, which takes {} bytes", bits / 8);
-            return wrong(format!("{needs}, but its offsets are {start} to {end}"));
-        }
-        let range = data_start + start..data_start + end;
-        Ok(Entry { name, dtype, shape, file: path.clone(), range })
+        entry(name, dtype, shape, data_offsets, path, data_start)
     }
+}
+
+/// Checks that a tensor can exist, and that it fills `start..end` of the data.
+pub(crate) fn entry(
+    name: String,
+    dtype: DType,
+    shape: Vec<usize>,
+    (start, end): (u64, u64),
+    path: &Arc<Path>,
+    data_start: u64,
+) -> Result<Entry> {
+    let wrong = |fault: String| Err(malformed(path, format!("tensor {name:?} {fault}")));
+    if shape.len() > Tensor::MAX_RANK {
+        return wrong(format!("has {} dimensions, over {}", shape.len(), Tensor::MAX_RANK));
+    }
+    // Even an empty tensor has strides, which must not overflow.
+    let mut extents = shape.iter().map(|&extent| extent.max(1));
+    let bits = extents.try_fold(dtype.bits(), usize::checked_mul);
+    let Some(bits) = bits.filter(|&bits| isize::try_from(bits).is_ok()) else {
+        return wrong(format!("has the shape {shape:?}, which is too large"));
+    };
+    let bits = if shape.contains(&0) { 0 } else { bits as u64 };
+    if !bits.is_multiple_of(8) {
+        return wrong(format!("is {dtype} {shape:?}, which is not a whole number of bytes"));
+    }
+    if end.checked_sub(start) != Some(bits / 8) || end.checked_add(data_start).is_none() {
+        let needs = format!("is {dtype} {shape:?}, which takes {} bytes", bits / 8);
+        return wrong(format!("{needs}, but its offsets are {start} to {end}"));
+    }
+    let range = data_start + start..data_start + end;
+    Ok(Entry { name, dtype, shape, file: path.clone(), range })
 }
 
 pub(crate) fn malformed(path: &Path, reason: String) -> Error {

@@ -23,9 +23,11 @@
 //! This crate knows no vendor: GPUDirect Storage and the like plug in through [`engine`].
 
 mod contents;
+mod convert;
 mod dtype;
 pub mod engine;
 mod error;
+mod float8;
 mod folder;
 mod header;
 mod index;
@@ -36,10 +38,13 @@ mod lookalike;
 mod prefetch;
 mod reading;
 mod saver;
+mod selection;
 mod shards;
+mod slice;
 mod source;
 mod temp_file;
 mod temp_names;
+mod wanted;
 mod writing;
 
 pub use contents::{Contents, Entry, MAX_HEADER_BYTES, MAX_TENSORS};
@@ -50,3 +55,4 @@ pub use layout::DATA_ALIGNMENT;
 pub use loader::{Checkpoint, Loader, load};
 pub use saver::{Saved, Saver, save};
 pub use shards::inspect;
+pub use slice::Slice;

@@ -1,15 +1,17 @@
 //! Loads a checkpoint's tensors into a pool.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
 use std::path::{Path, PathBuf};
 
-use storage_core::{Device, Pool, Sharing, StorageMut, Tensor};
+use storage_core::{DType, Device, Pool, Sharing, StorageMut, Tensor};
 
 use crate::job::{Job, Settings, settings_methods};
 use crate::prefetch::Prefetch;
 use crate::reading::Reading;
 use crate::shards::{Shard, Shards};
-use crate::{DATA_ALIGNMENT, Entry, Error, Result, Transfer};
+use crate::wanted::Wanted;
+use crate::{DATA_ALIGNMENT, Entry, Error, Result, Slice, Transfer, convert};
 
 /// A loaded checkpoint. It does not depend on the file any more.
 #[derive(Clone, Debug, Default)]
@@ -59,6 +61,8 @@ pub struct Loader {
     sharing: Sharing,
     is_sealed: bool,
     names: Option<BTreeSet<String>>,
+    dtype: Option<DType>,
+    slices: BTreeMap<String, Vec<Slice>>,
     settings: Settings,
 }
 
@@ -71,6 +75,8 @@ impl Loader {
             sharing: Sharing::Frozen,
             is_sealed: false,
             names: None,
+            dtype: None,
+            slices: BTreeMap::new(),
             settings: Settings::default(),
         }
     }
@@ -108,28 +114,73 @@ impl Loader {
         self
     }
 
+    /// Converts floating-point tensors to `dtype` as they are read, and rounds as PyTorch does.
+    /// Other tensors keep their dtype, and so do those of `F4`, `F6*` and `F8E8M0`, which are the
+    /// parts of block-scaled formats. The load fails if `dtype` is itself any of those.
+    pub fn dtype(mut self, dtype: DType) -> Self {
+        self.dtype = Some(dtype);
+        self
+    }
+
+    /// Loads only a part of each of these tensors, given by a subscript for each of its first
+    /// dimensions. Each must exist, unless [`Loader::names`] leaves it out. Other tensors load
+    /// whole. A further call adds to the earlier ones.
+    ///
+    /// ```
+    /// use storage_checkpoint::{Loader, Slice};
+    ///
+    /// let rank = Loader::new()
+    ///     .slices([("up.weight", [768..1536])])
+    ///     .slices([("down.weight", [Slice::ALL, (768..1536).into()])]);
+    /// ```
+    pub fn slices(
+        mut self,
+        slices: impl IntoIterator<
+            Item = (impl Into<String>, impl IntoIterator<Item = impl Into<Slice>>),
+        >,
+    ) -> Self {
+        for (name, subscripts) in slices {
+            self.slices.insert(name.into(), subscripts.into_iter().map(Into::into).collect());
+        }
+        self
+    }
+
     settings_methods!();
 
     /// Loads the safetensors file, sharded index or model folder at `path`. Every header is checked
     /// before any memory is taken, and after an error none is kept.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Checkpoint> {
         let path = path.as_ref();
+        self.load_from(path, || Shards::open(path, self.names.as_ref()))
+    }
+
+    /// Loads tensors that the caller has found in files of any format, each made by [`Entry::at`].
+    /// They may overlap and come in any order. `path` only names the whole in messages.
+    #[doc(hidden)]
+    pub fn load_entries(&self, path: impl AsRef<Path>, entries: Vec<Entry>) -> Result<Checkpoint> {
+        let path = path.as_ref();
+        self.load_from(path, || Shards::of(path, entries, self.names.as_ref()))
+    }
+
+    fn load_from(&self, path: &Path, open: impl FnOnce() -> Result<Shards>) -> Result<Checkpoint> {
         let failed = |cause| Error::Storage { path: path.into(), cause };
         if self.is_sealed && self.sharing != Sharing::Frozen {
             let cause = storage_core::Error::invalid("sharing", "sealed tensors are frozen");
             return Err(failed(cause));
         }
-        let Shards { mut shards, metadata } = Shards::open(path, self.names.as_ref())?;
-        let lens: Vec<_> = shards.iter().flat_map(|it| &it.entries).map(Entry::nbytes).collect();
+        self.dtype.map_or(Ok(()), convert::check_target).map_err(failed)?;
+        let Shards { mut shards, metadata } = open()?;
+        let wanted = self.wanted(path, &mut shards)?;
+        let lens: Vec<_> = wanted.iter().flatten().map(|tensor| tensor.nbytes).collect();
         let total = lens.iter().copied().fold(0, usize::saturating_add);
         let new_pool = || self.new_pool(self.device, total, lens.len()).map_err(failed);
         let pool = self.pool.clone().map_or_else(new_pool, Ok)?;
         let job = Job::start(&self.settings, path, total)?;
-        let storages = self.read(&job, &pool, &mut shards, &lens, failed)?;
-        let entries = shards.into_iter().flat_map(|shard| shard.entries);
-        let tensors = entries.zip(storages).map(|(entry, storage)| {
-            let tensor = Tensor::new(storage.share(self.sharing), entry.dtype, &entry.shape);
-            Ok((entry.name, tensor.map_err(failed)?))
+        let allocate = || pool.allocate_many(&lens).map_err(failed);
+        let storages = self.read(&job, pool.device(), &mut shards, &wanted, allocate)?;
+        let tensors = wanted.into_iter().flatten().zip(storages).map(|(wanted, storage)| {
+            let tensor = Tensor::new(storage.share(self.sharing), wanted.dtype, &wanted.shape);
+            Ok((wanted.name, tensor.map_err(failed)?))
         });
         let tensors = tensors.collect::<Result<_>>()?;
         // Some kernels can seal only what is frozen already.
@@ -139,32 +190,48 @@ impl Loader {
         Ok(Checkpoint { path: path.into(), tensors, metadata, transfers: job.into_transfers() })
     }
 
+    /// Turns each shard's entries into the tensors to give.
+    fn wanted(&self, path: &Path, shards: &mut [Shard]) -> Result<Vec<Vec<Wanted>>> {
+        let is_loaded = |name: &&String| self.names.as_ref().is_none_or(|it| it.contains(*name));
+        let mut unused: BTreeSet<_> = self.slices.keys().filter(is_loaded).collect();
+        let mut want = |entry: Entry| {
+            unused.remove(&entry.name);
+            let slices = self.slices.get(&entry.name).map(Vec::as_slice);
+            Wanted::new(entry, slices, self.dtype)
+        };
+        let entries = shards.iter_mut().map(|shard| mem::take(&mut shard.entries));
+        let wanted = entries.map(|it| it.into_iter().map(&mut want).collect());
+        let wanted = wanted.collect::<Result<_>>()?;
+        match unused.first() {
+            Some(&absent) => Err(Error::NoTensor { path: path.into(), tensor: absent.clone() }),
+            None => Ok(wanted),
+        }
+    }
+
     fn read(
         &self,
         job: &Job<'_>,
-        pool: &Pool,
+        device: Device,
         shards: &mut [Shard],
-        lens: &[usize],
-        failed: impl Fn(storage_core::Error) -> Error,
+        wanted: &[Vec<Wanted>],
+        allocate: impl Fn() -> Result<Vec<StorageMut>> + Copy,
     ) -> Result<Vec<StorageMut>> {
-        let device = pool.device();
         let is_streamed =
             self.settings.threads.is_none() && self.settings.engine_for(device).is_none();
         let (mut storages, mut filled) = (Vec::new(), 0);
-        for (position, shard) in shards.iter_mut().enumerate() {
-            let (source, entries) = (&shard.take_source()?, &shard.entries);
+        for (position, (shard, tensors)) in shards.iter_mut().zip(wanted).enumerate() {
+            let source = &shard.take_source()?;
             let prefetch = is_streamed.then(|| Prefetch::new(&source.file)).flatten();
             if position == 0 {
                 // Clearing fresh memory takes about as long as a fast disk's read, so the two
                 // overlap.
-                let allocate = || pool.allocate_many(lens).map_err(&failed);
                 storages =
-                    prefetch.as_ref().map_or_else(allocate, |it| it.during(entries, allocate))?;
+                    prefetch.as_ref().map_or_else(allocate, |it| it.during(tensors, allocate))?;
             }
-            let reading = Reading { job, source, prefetch: prefetch.as_ref(), device, entries };
-            reading.fill(&mut storages[filled..][..entries.len()])?;
+            let reading = Reading { job, source, prefetch: prefetch.as_ref(), device };
+            reading.fill(tensors, &mut storages[filled..][..tensors.len()])?;
             source.check_stamp(source.stamp)?;
-            filled += entries.len();
+            filled += tensors.len();
         }
         Ok(storages)
     }

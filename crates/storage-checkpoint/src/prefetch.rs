@@ -13,8 +13,8 @@ use std::thread;
 use rustix::fs::{Advice, fadvise, fstatfs, sendfile};
 use storage_os::lock;
 
-use crate::Entry;
 use crate::job::{PIECE, THREAD};
+use crate::wanted::Wanted;
 
 /// The magic numbers of ext4, XFS, Btrfs, F2FS and overlayfs. Another file system may have no page
 /// cache, so that a prefetch reads twice, or be remote, where parallel requests are faster.
@@ -50,19 +50,18 @@ impl Prefetch {
         self.fetched_to.fetch_max(range.end, Relaxed);
     }
 
-    /// Keeps the disk busy with the first of `entries` while `work` runs.
-    pub fn during<T>(&self, entries: &[Entry], work: impl FnOnce() -> T) -> T {
+    /// Keeps the disk busy with the first of `tensors` while `work` runs.
+    pub fn during<T>(&self, tensors: &[Wanted], work: impl FnOnce() -> T) -> T {
         let is_over = AtomicBool::new(false);
         let fetch = || {
-            let limit = entries.first().map_or(0, |first| first.range.start) + LONGEST_LEAD;
-            let pieces = entries.iter().flat_map(|Entry { range, .. }| {
-                range.clone().step_by(PIECE).map(|at| at..range.end.min(at + PIECE as u64))
-            });
+            let pieces = tensors.iter().flat_map(|it| it.pieces().map_while(|at| it.stream(at)));
+            let mut pieces = pieces.peekable();
+            let limit = pieces.peek().map_or(0, |first| first.start) + LONGEST_LEAD;
             let is_wanted = |piece: &Range<u64>| piece.end <= limit && !is_over.load(Relaxed);
             pieces.take_while(is_wanted).for_each(|piece| self.fetch(piece));
         };
         thread::scope(|scope| {
-            if entries.iter().map(Entry::nbytes).sum::<usize>() > PIECE {
+            if tensors.iter().map(|it| it.nbytes).sum::<usize>() > PIECE {
                 let _ = thread::Builder::new().name(THREAD.into()).spawn_scoped(scope, fetch);
             }
             let outcome = work();

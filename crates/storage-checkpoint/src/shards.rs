@@ -64,15 +64,36 @@ impl Shards {
                 contents => found.add(source, contents?),
             }
         }
-        let files_by_name = found.files_by_name()?;
-        let Some(names) = names else { return Ok(found) };
+        found.keep(path, names)
+    }
+
+    /// Opens the files of `entries`, which no header lists, and checks that each is long enough.
+    pub fn of(path: &Path, entries: Vec<Entry>, names: Option<&BTreeSet<String>>) -> Result<Self> {
+        let mut files = BTreeMap::<_, Vec<_>>::new();
+        for entry in entries.into_iter().filter(|it| names.is_none_or(|n| n.contains(&it.name))) {
+            files.entry(entry.file.clone()).or_default().push(entry);
+        }
+        let mut found = Self::default();
+        for (file, mut entries) in files {
+            let source = Source::open(&file)?;
+            entries.iter().try_for_each(|entry| source.require(entry.range.end))?;
+            entries.sort_by_key(|entry| entry.range.start);
+            found.add(source, Contents { entries, metadata: BTreeMap::new() });
+        }
+        found.keep(path, names)
+    }
+
+    /// Keeps only the entries of `names`, each of which must be in exactly one file.
+    fn keep(mut self, path: &Path, names: Option<&BTreeSet<String>>) -> Result<Self> {
+        let files_by_name = self.files_by_name()?;
+        let Some(names) = names else { return Ok(self) };
         if let Some(absent) = names.iter().find(|name| !files_by_name.contains_key(name.as_str())) {
             return Err(Error::NoTensor { path: path.into(), tensor: absent.clone() });
         }
-        for shard in &mut found.shards {
+        for shard in &mut self.shards {
             shard.entries.retain(|entry| names.contains(&entry.name));
         }
-        Ok(found)
+        Ok(self)
     }
 
     fn add(&mut self, source: Source, Contents { entries, metadata }: Contents) {

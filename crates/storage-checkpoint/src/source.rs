@@ -115,7 +115,8 @@ impl Source {
         }
     }
 
-    fn require(&self, needed: u64) -> Result<()> {
+    /// Fails unless the file has at least `needed` bytes.
+    pub fn require(&self, needed: u64) -> Result<()> {
         if needed > self.size {
             return Err(Error::Truncated { path: (*self.path).into(), size: self.size, needed });
         }

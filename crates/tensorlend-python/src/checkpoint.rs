@@ -1,5 +1,7 @@
 //! Loading, saving and attaching checkpoints.
 
+mod slices;
+
 use std::collections::BTreeMap;
 use std::io::ErrorKind::{ConnectionRefused, NotFound};
 use std::ops::ControlFlow;
@@ -11,7 +13,7 @@ use std::time::{Duration, Instant};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use storage_channel::Error as ChannelError;
-use storage_checkpoint::{Loader, Progress, Saver};
+use storage_checkpoint::{Entry, Loader, Progress, Saver};
 use storage_core::Device;
 use storage_os::lock;
 use tensorlend::{Attacher, Error};
@@ -86,8 +88,19 @@ fn call_python(work: impl FnOnce(Python<'_>) -> PyResult<()>) -> PyResult<()> {
         .unwrap_or_else(|| Err(crate::error::Error::new_err("Python is exiting")))
 }
 
-/// `tensorlend.load`: gives the tensors, the metadata and the transfers.
+/// A tensor's name, dtype and shape, its file, and the offset of its bytes there.
+type Located<'py> = (String, Bound<'py, PyAny>, Vec<usize>, PathBuf, u64);
+
+fn entry_of((name, dtype, shape, file, offset): Located<'_>) -> PyResult<Entry> {
+    Entry::at(name, arguments::parse_dtype(Some(&dtype))?, shape, &file, offset).or_raise()
+}
+
+/// `tensorlend.load`: gives the tensors, the metadata and the transfers. Given `entries`, it loads
+/// those from files of any format, and `path` only names them in messages.
 #[pyfunction]
+#[pyo3(signature = (
+    path, device, pool, names, frozen, strict, progress, *, dtype=None, slices=None, entries=None
+))]
 #[allow(clippy::too_many_arguments, reason = "they are the Python function's")]
 pub fn load<'py>(
     py: Python<'py>,
@@ -98,14 +111,27 @@ pub fn load<'py>(
     frozen: bool,
     strict: bool,
     progress: Option<Py<PyAny>>,
+    dtype: Option<&Bound<'_, PyAny>>,
+    slices: Option<BTreeMap<String, Bound<'_, PyAny>>>,
+    entries: Option<Vec<Located<'_>>>,
 ) -> PyResult<(Tensors, Metadata, Vec<Record<'py>>)> {
     let (pool, watcher) = (pool::choose(device, pool, Device::CPU)?, Watcher::new(progress));
     let mut loader = Loader::new().pool(pool).sharing(arguments::sharing(frozen)).strict(strict);
     if let Some(names) = names {
         loader = loader.names(names);
     }
-    let loader = loader.progress(watcher.clone().observer());
-    let loaded = watcher.result(detach_making_room(py, || loader.load(&path)))?;
+    if dtype.is_some() {
+        loader = loader.dtype(arguments::parse_dtype(dtype)?);
+    }
+    for (name, subscripts) in slices.iter().flatten() {
+        loader = loader.slices([(name, slices::parse(name, subscripts)?)]);
+    }
+    let entries = entries.map(|all| all.into_iter().map(entry_of).collect::<PyResult<Vec<_>>>());
+    let (entries, loader) = (entries.transpose()?, loader.progress(watcher.clone().observer()));
+    let loaded = watcher.result(detach_making_room(py, || match &entries {
+        Some(entries) => loader.load_entries(&path, entries.clone()),
+        None => loader.load(&path),
+    }))?;
     Ok((wrap(loaded.tensors), loaded.metadata, reports::transfers(py, loaded.transfers)?))
 }
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 
 from .. import _checkpoints, _native
-from .._checkpoints import Checkpoint, Path, Progress
+from .._checkpoints import Checkpoint, Path, Progress, Slices
 from .._native import Pool
 from ._devices import resolve
 
@@ -15,6 +15,8 @@ def load(
     device: torch.device | str | None = None,
     *,
     names: Iterable[str] | None = None,
+    dtype: torch.dtype | str | None = None,
+    slices: Slices | None = None,
     pool: Pool | None = None,
     strict: bool = False,
     progress: Progress | None = None,
@@ -29,7 +31,14 @@ def load(
     # Refuse a device that torch cannot use before any file is read.
     _native.empty_torch(0, torch.uint8, device, pool)
     loaded = _checkpoints.load(
-        path, device, names=names, pool=pool, strict=strict, progress=progress
+        path,
+        device,
+        names=names,
+        dtype=dtype,
+        slices=slices,
+        pool=pool,
+        strict=strict,
+        progress=progress,
     )
     tensors = {name: _native.to_torch(lent) for name, lent in loaded.items()}
     return Checkpoint(tensors, metadata=loaded.metadata, transfers=loaded.transfers)
