@@ -3,13 +3,15 @@
 import collections
 import contextlib
 import os
+import re
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from types import EllipsisType
 from typing import Any, TypeVar
 
 from . import _native, _pytrees
-from ._errors import CopyRefusedError, CopyWarning, UnsupportedError
+from ._errors import CopyRefusedError, CopyWarning, InvalidError, UnsupportedError
 from ._native import Pool, Tensor
 from ._reports import Transfer
 
@@ -62,6 +64,7 @@ def load(
     names: Iterable[str] | None = None,
     dtype: object = None,
     slices: Slices | None = None,
+    lenient: bool = False,
     frozen: bool = False,
     pool: Pool | None = None,
     strict: bool = False,
@@ -70,10 +73,11 @@ def load(
     """Read a safetensors file, a sharded index or a model folder into memory that can be lent.
 
     `names` picks tensors. `dtype` converts the floating-point ones as they are read. `slices` gives
-    the part to load of some tensors, as what would stand between their brackets. With `frozen` they
-    are read-only in every process. `strict` refuses to reach a device through our host buffers.
-    `progress(done, total)` is given counts of bytes, on any thread but one call at a time, and ends
-    the load if it raises.
+    the part to load of some tensors, as what would stand between their brackets. `lenient` ignores
+    bytes after a file's last tensor, and tensors that an index lists in vain. With `frozen` the
+    tensors are read-only in every process. `strict` refuses to reach a device through our host
+    buffers. `progress(done, total)` is given counts of bytes, on any thread but one call at a time,
+    and ends the load if it raises.
 
         >>> _ = tl.save({"bias": tl.empty(3)}, "model.safetensors", {"step": "9"})
         >>> weights = tl.load("model.safetensors")
@@ -93,6 +97,7 @@ def load(
         progress,
         dtype=dtype,
         slices=_by_name(slices),
+        lenient=lenient,
     )
     return Checkpoint(tensors, metadata=metadata, transfers=transfers)
 
@@ -102,13 +107,17 @@ def save(
     path: Path,
     metadata: Mapping[str, str] | None = None,
     *,
+    max_shard_size: int | str | None = None,
+    atomic: bool = True,
     strict: bool = False,
     progress: Progress | None = None,
 ) -> list[Transfer]:
     """Write any library's tensors, on any devices, as a safetensors file, and say by which paths.
 
-    Views and tied weights need no preparing. Whatever fails or is killed, `path` is the old file or
-    the new, whole. `strict` and `progress` are as for `load`.
+    With `max_shard_size`, in bytes or as text such as "5GB", `path` is a folder, and gets the
+    Hugging Face Hub's layout. Views and tied weights need no preparing. Whatever fails or is
+    killed, `path` is the old checkpoint or the new, whole. `atomic=False` gives that up, for mounts
+    that cannot rename. `strict` and `progress` are as for `load`.
 
         >>> (transfer,) = tl.save({"bias": tl.empty(3)}, "model.safetensors")
         >>> transfer.path, transfer.nbytes
@@ -120,7 +129,10 @@ def save(
     for text in (*tensors, *metadata, *metadata.values()):
         if not isinstance(text, str):
             raise UnsupportedError(f"names and metadata must be strings, and {text!r} is not one")
-    return _native.save(list(tensors.items()), path, metadata, strict, progress)
+    limit = None if max_shard_size is None else _in_bytes(max_shard_size)
+    return _native.save(
+        list(tensors.items()), path, metadata, strict, progress, max_shard_size=limit, atomic=atomic
+    )
 
 
 def attach(
@@ -160,6 +172,18 @@ def report_copies(text: str, strict: bool) -> None:
     if strict:
         raise CopyRefusedError(text)
     warnings.warn(text, CopyWarning, stacklevel=3)
+
+
+def _in_bytes(size: int | str) -> int:
+    """As in transformers, "GB" is a power of 1,000 and "GiB" one of 1,024."""
+    found = re.fullmatch(r"([\d.]+(?:E\+?\d+)?) *(?:([KMGT])(I?))?B?", str(size).strip().upper())
+    with contextlib.suppress(ValueError, OverflowError):
+        if found:
+            number, prefix, is_binary = found.groups()
+            unit = (1024 if is_binary else 1000) ** " KMGT".index(prefix or " ")
+            if (nbytes := round(float(number) * unit)) > 0:
+                return min(nbytes, sys.maxsize)
+    raise InvalidError(f"max_shard_size must be a size such as 10**9 or '5GB', not {size!r}")
 
 
 def _by_name(slices: Slices | None) -> dict[str, object] | None:

@@ -269,6 +269,7 @@ def load(
     *,
     dtype: object = None,
     slices: dict[str, object] | None = None,
+    lenient: bool = False,
     entries: Sequence[tuple[str, object, Sequence[int], _Path, int]] | None = None,
 ) -> tuple[dict[str, Tensor], dict[str, str], list[Transfer]]: ...
 def save(
@@ -277,6 +278,9 @@ def save(
     metadata: dict[str, str],
     strict: bool,
     progress: _Progress | None,
+    *,
+    max_shard_size: int | None = None,
+    atomic: bool = True,
 ) -> list[Transfer]: ...
 def attach(
     path: _Path,

@@ -1,5 +1,5 @@
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use storage_core::Device;
 
@@ -53,9 +53,9 @@ pub enum Error {
     Folder { path: PathBuf, reason: String },
 
     /// A tensor that was asked for, or that an index lists, is not there.
-    #[error("{} has no tensor {tensor:?}", path.display())]
+    #[error("{} has no tensor {tensor:?}{}", path.display(), blame(index.as_deref()))]
     #[non_exhaustive]
-    NoTensor { path: PathBuf, tensor: String },
+    NoTensor { path: PathBuf, tensor: String, index: Option<PathBuf> },
 
     /// Strict mode refused a transfer through host buffers.
     #[error("strict mode refuses the fallback for {} on {device}: {reason}", path.display())]
@@ -76,4 +76,24 @@ pub enum Error {
     #[error("cannot save tensor {tensor:?} to {}: {cause}", path.display())]
     #[non_exhaustive]
     Unsaved { path: PathBuf, tensor: String, cause: storage_core::Error },
+}
+
+/// How a message names the option that tolerates a fault.
+pub(crate) const LENIENT: &str = "pass lenient=True (in Rust, Loader::lenient)";
+
+impl Error {
+    pub(crate) fn writing(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Write { path: path.into(), cause }
+    }
+
+    pub(crate) fn no_tensor(path: &Path, tensor: &str) -> Self {
+        Self::NoTensor { path: path.into(), tensor: tensor.into(), index: None }
+    }
+}
+
+fn blame(index: Option<&Path>) -> String {
+    index.map_or_else(String::new, |index| {
+        let fault = format!("but the index {} lists it there", index.display());
+        format!(", {fault}; correct the index, or {LENIENT} to load what the shards have")
+    })
 }

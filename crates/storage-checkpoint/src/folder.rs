@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use crate::shard_set::split_shard;
 use crate::{Error, Result};
 
 /// The names that transformers and diffusers look for, in their order.
@@ -53,12 +54,22 @@ pub(crate) fn find(folder: &Path) -> Result<Vec<PathBuf>> {
     Err(Error::Folder { path: folder.into(), reason })
 }
 
+/// Finds a whole set of numbered shards in `folder`, of a stem that `is_wanted` accepts.
+pub(crate) fn whole_set(folder: &Path, is_wanted: impl Fn(&str) -> bool) -> Option<Vec<PathBuf>> {
+    let listing = fs::read_dir(Path::new(".").join(folder)).ok()?.flatten();
+    let names = listing.filter_map(|entry| entry.file_name().into_string().ok());
+    let is_first = |name: &String| matches!(split_shard(name), Some((stem, 1)) if is_wanted(stem));
+    let firsts = names.filter(|name| !name.starts_with('.')).filter(is_first);
+    let mut sets = firsts.filter_map(|name| numbered_set(&folder.join(name)));
+    sets.find(|set| set.iter().all(|shard| shard.exists()))
+}
+
 fn name_of(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 /// Finds the snapshot of `main`, or the only one, if `repository` is in the Hugging Face cache.
-fn snapshot(repository: &Path) -> Option<PathBuf> {
+pub(crate) fn snapshot(repository: &Path) -> Option<PathBuf> {
     if !name_of(&repository.canonicalize().ok()?).starts_with("models--") {
         return None;
     }

@@ -1,4 +1,4 @@
-//! Reads `model.safetensors.index.json`, which says which shard has each tensor.
+//! Reads and writes `model.safetensors.index.json`, which says which shard has each tensor.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -7,18 +7,49 @@ use std::path::{Component, Path};
 use encoding_rs::UTF_8;
 use serde::Deserialize;
 use serde::de::{self, Deserializer, MapAccess, Visitor};
+use serde_json::{Value, json};
 
 use crate::header::malformed;
 use crate::source::Source;
-use crate::{Error, MAX_HEADER_BYTES, Result, lookalike};
+use crate::{Error, MAX_HEADER_BYTES, Result, lookalike, save_id};
 
-/// The file of each tensor, relative to the index's folder.
+pub(crate) struct Index {
+    /// The file of each tensor, relative to the index's folder.
+    pub files: BTreeMap<String, String>,
+    pub save_id: Option<String>,
+}
+
 #[derive(Default)]
-pub(crate) struct WeightMap(pub BTreeMap<String, String>);
+struct WeightMap(BTreeMap<String, String>);
 
 #[derive(Deserialize)]
-struct Index {
+struct Parsed {
+    /// Other tools put anything here.
+    #[serde(default)]
+    metadata: Value,
     weight_map: Option<WeightMap>,
+}
+
+pub(crate) fn encode(
+    path: &Path,
+    files: &BTreeMap<&str, &str>,
+    total_size: usize,
+    save_id: &str,
+) -> Result<Vec<u8>> {
+    let metadata = json!({"total_size": total_size, save_id::KEY: save_id});
+    let text = format!("{:#}\n", json!({"metadata": metadata, "weight_map": files}));
+    if text.len() > MAX_HEADER_BYTES {
+        let (what, limit) = ("bytes of index", MAX_HEADER_BYTES);
+        return Err(Error::TooLarge { path: path.into(), what, limit });
+    }
+    Ok(text.into())
+}
+
+/// Whether `path` has the name of an index, or is one.
+pub(crate) fn is_index(path: &Path) -> bool {
+    let parses = |source| looks_like_index(&source).is_ok_and(|it| it) && read(&source).is_ok();
+    let is_named = path.as_os_str().as_encoded_bytes().ends_with(b".index.json");
+    is_named || Source::open(path).is_ok_and(parses)
 }
 
 /// Whether a file that is not safetensors looks like an index, and so should get an index's errors.
@@ -28,7 +59,7 @@ pub(crate) fn looks_like_index(source: &Source) -> Result<bool> {
         || is_named && lookalike::describe(&start) == lookalike::UNKNOWN)
 }
 
-pub(crate) fn read(source: &Source) -> Result<WeightMap> {
+pub(crate) fn read(source: &Source) -> Result<Index> {
     let path = &*source.path;
     if source.size > MAX_HEADER_BYTES as u64 {
         let reason = format!("it is JSON text, and over an index's {MAX_HEADER_BYTES} bytes");
@@ -42,7 +73,7 @@ pub(crate) fn read(source: &Source) -> Result<WeightMap> {
         let reason = format!("it is not valid {}; save it as UTF-8", encoding.name());
         return Err(malformed(path, reason));
     }
-    let index: Index = serde_json::from_str(&text)
+    let index: Parsed = serde_json::from_str(&text)
         .map_err(|cause| malformed(path, format!("it is not a valid index: {cause}")))?;
     let Some(map) = index.weight_map else {
         let reason = "it is JSON text, but has no \"weight_map\" as an index does".into();
@@ -56,7 +87,10 @@ pub(crate) fn read(source: &Source) -> Result<WeightMap> {
             path,
             format!("it puts tensor {name:?} in {file:?}, which is not a file in its folder"),
         )),
-        None => Ok(map),
+        None => {
+            let save_id = index.metadata[save_id::KEY].as_str().map(String::from);
+            Ok(Index { files: map.0, save_id })
+        }
     }
 }
 

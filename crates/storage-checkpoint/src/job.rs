@@ -131,6 +131,11 @@ impl<'a> Job<'a> {
                 Err(cause) => format!("{}: {cause}", engine.name()),
             },
         };
+        self.without_engine(device, reason)
+    }
+
+    /// The method for `device` when no engine can be used, for `reason`.
+    pub fn without_engine(&self, device: Device, reason: impl ToString) -> Result<Method> {
         let how = Transfer::new(IoPath::Fallback, 0).because(reason);
         self.check_strict(device, &how).map(|()| Method::Plain(how))
     }
@@ -155,7 +160,7 @@ impl<'a> Job<'a> {
         self.report_progress(transfers.iter().map(|transfer| transfer.nbytes).sum())
     }
 
-    fn report_progress(&self, done: usize) -> Result<()> {
+    pub fn report_progress(&self, done: usize) -> Result<()> {
         let progress = Progress { done, total: self.total };
         match self.settings.observer.as_ref().map(|observer| observer(progress)) {
             Some(ControlFlow::Break(())) => Err(Error::Cancelled { path: self.path.into() }),

@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
-use std::io;
 use std::path::Path;
+use std::{io, mem};
 
 use safetensors::tensor::TensorInfo;
 use serde::ser::{SerializeMap, Serializer};
@@ -47,17 +47,10 @@ impl Layout {
         tensors
             .sort_by(|(a, x), (b, y)| (Reverse(alignment(x)), a).cmp(&(Reverse(alignment(y)), b)));
 
-        let (mut infos, mut names, mut data_len) = (Vec::new(), HashSet::new(), 0);
+        let (mut infos, mut data_len) = (Vec::new(), 0);
         for (name, tensor) in &tensors {
-            let info = match names.insert(name) {
-                true => declare(name, tensor, data_len),
-                false => Err("it is given twice".into()),
-            };
-            let info = info.map_err(|reason| Error::Unsaved {
-                path: path.into(),
-                tensor: name.clone(),
-                cause: storage_core::Error::invalid("tensor", reason),
-            })?;
+            let info =
+                declare(name, tensor, data_len).map_err(|reason| refused(path, name, reason))?;
             data_len = info.data_offsets.1;
             infos.push((name, info));
         }
@@ -74,6 +67,41 @@ impl Layout {
         };
         Ok(Self { tensors: tensors.into_iter().map(place).collect(), header, data_len })
     }
+
+    pub fn file_size(&self) -> u64 {
+        self.header.len() as u64 + self.data_len as u64
+    }
+}
+
+/// Fails if two tensors have one name.
+pub(crate) fn check_names(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
+    let mut names = HashSet::with_capacity(tensors.len());
+    match tensors.iter().find(|(name, _)| !names.insert(name)) {
+        Some((name, _)) => Err(refused(path, name, "it is given twice".into())),
+        None => Ok(()),
+    }
+}
+
+/// Deals `tensors` in their order into one or more shards of at most `limit` bytes of tensors. A
+/// larger tensor has a shard to itself.
+pub(crate) fn deal(tensors: Vec<(String, Tensor)>, limit: usize) -> Vec<Vec<(String, Tensor)>> {
+    let (mut shards, mut shard, mut size) = (Vec::new(), Vec::new(), 0usize);
+    for (name, tensor) in tensors {
+        let is_full = size.saturating_add(tensor.nbytes()) > limit || shard.len() == MAX_TENSORS;
+        if is_full && !shard.is_empty() {
+            shards.push(mem::take(&mut shard));
+            size = 0;
+        }
+        size += tensor.nbytes();
+        shard.push((name, tensor));
+    }
+    shards.push(shard);
+    shards
+}
+
+fn refused(path: &Path, name: &str, reason: String) -> Error {
+    let cause = storage_core::Error::invalid("tensor", reason);
+    Error::Unsaved { path: path.into(), tensor: name.into(), cause }
 }
 
 fn declare(name: &str, tensor: &Tensor, start: usize) -> Result<TensorInfo, String> {

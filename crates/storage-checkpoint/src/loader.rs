@@ -9,6 +9,7 @@ use storage_core::{DType, Device, Pool, Sharing, StorageMut, Tensor};
 use crate::job::{Job, Settings, settings_methods};
 use crate::prefetch::Prefetch;
 use crate::reading::Reading;
+use crate::reopening::until_steady;
 use crate::shards::{Shard, Shards};
 use crate::wanted::Wanted;
 use crate::{DATA_ALIGNMENT, Entry, Error, Result, Slice, Transfer, convert};
@@ -60,6 +61,7 @@ pub struct Loader {
     pool: Option<Pool>,
     sharing: Sharing,
     is_sealed: bool,
+    is_lenient: bool,
     names: Option<BTreeSet<String>>,
     dtype: Option<DType>,
     slices: BTreeMap<String, Vec<Slice>>,
@@ -74,6 +76,7 @@ impl Loader {
             pool: None,
             sharing: Sharing::Frozen,
             is_sealed: false,
+            is_lenient: false,
             names: None,
             dtype: None,
             slices: BTreeMap::new(),
@@ -145,13 +148,22 @@ impl Loader {
         self
     }
 
+    /// Ignores bytes after a file's last tensor, and an index's entry for a tensor that is not in
+    /// that shard. Both are errors by default, since either can be a sign of damage.
+    pub fn lenient(mut self, lenient: bool) -> Self {
+        self.is_lenient = lenient;
+        self
+    }
+
     settings_methods!();
 
     /// Loads the safetensors file, sharded index or model folder at `path`. Every header is checked
-    /// before any memory is taken, and after an error none is kept.
+    /// before any memory is taken, and after an error none is kept. If a save replaces the shards
+    /// meanwhile, the result is the old checkpoint or the new.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Checkpoint> {
         let path = path.as_ref();
-        self.load_from(path, || Shards::open(path, self.names.as_ref()))
+        let open = || Shards::open(path, self.names.as_ref(), self.is_lenient);
+        until_steady(path, || self.load_from(path, open))
     }
 
     /// Loads tensors that the caller has found in files of any format, each made by [`Entry::at`].
@@ -203,7 +215,7 @@ impl Loader {
         let wanted = entries.map(|it| it.into_iter().map(&mut want).collect());
         let wanted = wanted.collect::<Result<_>>()?;
         match unused.first() {
-            Some(&absent) => Err(Error::NoTensor { path: path.into(), tensor: absent.clone() }),
+            Some(absent) => Err(Error::no_tensor(path, absent)),
             None => Ok(wanted),
         }
     }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use crate::contents::HEADER_START;
+use crate::error::LENIENT;
 use crate::{Contents, Error, MAX_HEADER_BYTES, Result, header, lookalike};
 
 /// An open regular file, whose errors name it.
@@ -21,7 +22,7 @@ pub(crate) struct Source {
 /// A file's inode, size and modification time, which change when it is replaced or written.
 pub(crate) type Stamp = (u64, u64, Option<SystemTime>);
 
-fn stamp_of(metadata: &fs::Metadata) -> Stamp {
+pub(crate) fn stamp_of(metadata: &fs::Metadata) -> Stamp {
     (metadata.ino(), metadata.len(), metadata.modified().ok())
 }
 
@@ -75,15 +76,19 @@ impl Source {
         Error::Storage { path: self.path.to_path_buf(), cause }
     }
 
-    pub fn contents(&self) -> Result<Contents> {
+    pub fn contents(&self, is_lenient: bool) -> Result<Contents> {
         let mut json = vec![0; self.header_len()?];
         self.read(HEADER_START, &mut json)?;
         let contents = header::parse(&self.path, &json)?;
         let data_start = HEADER_START + json.len() as u64;
         let end = contents.entries.last().map_or(data_start, |last| last.range.end);
         self.require(end)?;
-        if end < self.size {
-            let reason = format!("{} bytes follow the last tensor", self.size - end);
+        if end < self.size && !is_lenient {
+            let reason = format!(
+                "{} bytes follow the last tensor; truncate the file to {end} bytes, or {LENIENT} \
+                 to ignore them",
+                self.size - end
+            );
             return Err(header::malformed(&self.path, reason));
         }
         Ok(contents)

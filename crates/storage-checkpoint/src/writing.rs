@@ -1,18 +1,34 @@
-//! Writes tensors' elements to the temporary file of a save.
+//! Writes one safetensors file.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry::Vacant;
+use std::fs::Metadata;
 use std::path::Path;
 
 use storage_core::internal::is_plain_bytes;
 use storage_core::{DType, Tensor};
 
 use crate::job::{Job, Method, PIECE, staging};
-use crate::layout::Placed;
+use crate::layout::{Layout, Placed};
+use crate::mount::Mount;
 use crate::temp_file::TempFile;
 use crate::{Error, IoPath, Result, Transfer};
 
-pub(crate) fn write(job: &Job<'_>, temp: &TempFile, path: &Path, tensors: &[Placed]) -> Result<()> {
+/// Saves `layout` as `path`, with the owner and mode of the file that it replaces or else of `like`.
+pub(crate) fn save(
+    job: &Job<'_>,
+    mount: &Mount,
+    path: &Path,
+    like: Option<&Metadata>,
+    layout: &Layout,
+) -> Result<()> {
+    let temp = TempFile::new(mount, path, like, &layout.header, layout.file_size());
+    let temp = temp.map_err(Error::writing(path))?;
+    write(job, &temp, path, &layout.tensors)?;
+    temp.publish().map_err(Error::writing(path))
+}
+
+fn write(job: &Job<'_>, temp: &TempFile, path: &Path, tensors: &[Placed]) -> Result<()> {
     let unsaved = |placed: &Placed, cause| Error::Unsaved {
         path: path.into(),
         tensor: placed.name.clone(),
@@ -22,7 +38,11 @@ pub(crate) fn write(job: &Job<'_>, temp: &TempFile, path: &Path, tensors: &[Plac
     let mut methods = BTreeMap::new();
     for device in tensors().map(|placed| placed.tensor.device()) {
         if let Vacant(slot) = methods.entry(device) {
-            slot.insert(job.method(&temp.file, path, device, true)?);
+            slot.insert(match temp.is_sequential {
+                false => job.method(&temp.file, path, device, true)?,
+                true if device.is_host() => Method::Plain(Transfer::new(IoPath::Host, 0)),
+                true => job.without_engine(device, "the file is written from start to end")?,
+            });
         }
     }
     let gathered = Transfer::new(IoPath::Fallback, 0)
@@ -53,11 +73,16 @@ pub(crate) fn write(job: &Job<'_>, temp: &TempFile, path: &Path, tensors: &[Plac
         let how = file.save(*offset, tensor.storage(), tensor.span());
         job.count(tensor.device(), &how.map_err(|cause| unsaved(placed, cause))?, tensor.nbytes())
     })?;
-    job.share_out(plain.into_iter(), |(placed, offset, part, how), buffer| {
+    let write_part = |(placed, offset, part, how): (_, _, Tensor, _), buffer: &mut Vec<u8>| {
         let bytes = bytes_of(&part, buffer).map_err(|cause| unsaved(placed, cause))?;
-        temp.write(offset, bytes).map_err(|cause| Error::Write { path: path.into(), cause })?;
+        temp.write(offset, bytes).map_err(Error::writing(path))?;
         job.count(part.device(), how, part.nbytes())
-    })
+    };
+    if temp.is_sequential {
+        let mut buffer = Vec::new();
+        return plain.into_iter().try_for_each(|part| write_part(part, &mut buffer));
+    }
+    job.share_out(plain.into_iter(), write_part)
 }
 
 fn bytes_of<'a>(part: &'a Tensor, buffer: &'a mut Vec<u8>) -> storage_core::Result<&'a [u8]> {

@@ -94,6 +94,30 @@ fn a_registered_engine_moves_its_devices_tensors_both_ways() {
 }
 
 #[test]
+fn an_engine_loads_contiguous_slices_and_the_rest_is_a_fallback() {
+    let loader = Loader::new().device(opaque::pool("partial", |_| Ok(())).device());
+    let loader = loader.engine(Arc::new(Scripted("partial", Some(IoPath::Direct))));
+    let file = NamedTempFile::new().unwrap();
+    let matrix = Tensor::from_slice(&Pool::host(), &[1f32, 2., 3., 4.], &[2, 2]).unwrap();
+    save([("rows", &matrix), ("columns", &matrix)], &file).unwrap();
+
+    let rows = loader.slices([("rows", [1..])]).dtype(DType::F32);
+    let transfers = rows.clone().strict(true).load(&file).unwrap().transfers;
+    assert_eq!(transfers, [Transfer::new(IoPath::Direct, 24)]);
+    let both = rows.clone().slices([("columns", [0..2, 1..2])]);
+    let loaded = both.load(&file).unwrap();
+    assert_eq!(loaded.tensors["rows"].to_vec::<f32>().unwrap(), [3., 4.]);
+    assert_eq!(loaded.tensors["columns"].to_vec::<f32>().unwrap(), [2., 4.]);
+    let paths: Vec<_> = loaded.transfers.iter().map(|it| (it.path, it.nbytes)).collect();
+    assert_eq!(paths, [(IoPath::Direct, 8), (IoPath::Fallback, 8)]);
+    for (loader, cause) in [(both, "not contiguous"), (rows.dtype(DType::F16), "converted")] {
+        let refused = loader.strict(true).load(&file).unwrap_err();
+        assert!(matches!(refused, Error::FallbackRefused { .. }));
+        assert!(refused.to_string().contains(cause), "{refused}");
+    }
+}
+
+#[test]
 fn a_fallback_is_reported_with_its_reason_and_refused_when_strict() {
     let loader = Loader::new().device(opaque::pool("slow", |_| Ok(())).device());
     let with = |path| loader.clone().engine(Arc::new(Scripted("slow", path)));

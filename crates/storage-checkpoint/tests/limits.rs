@@ -11,7 +11,7 @@ use std::time::SystemTime;
 
 use common::{bytes_on, entry, framed, listing, opaque, pattern};
 use storage_checkpoint::{Error, Loader, Saver, load, save};
-use storage_core::{Pool, Tensor};
+use storage_core::{DType, Device, Pool, Tensor};
 use test_support::census::this_process;
 use test_support::os::{self, Resource, set_limit};
 use test_support::{MIB, assert_fails, spawn, spawn_in_namespaces};
@@ -25,6 +25,7 @@ test_support::tests![
     a_save_over_the_file_size_limit_is_an_error,
     a_model_in_a_containers_image_loads_and_is_replaced_on_overlayfs,
     a_model_that_nearly_fills_its_device_takes_little_more_memory,
+    a_converted_slice_takes_little_more_memory_than_the_result,
     more_shards_than_descriptors_load,
 ];
 
@@ -171,6 +172,24 @@ fn a_model_that_nearly_fills_its_device_takes_little_more_memory() {
     let mut head = [0; 9];
     loaded.tensors["w"].storage().read(0, &mut head).unwrap();
     assert_eq!(head[..], pattern(9));
+}
+
+fn a_converted_slice_takes_little_more_memory_than_the_result() {
+    let (side, len) = (4096, 128 * MIB);
+    let start = framed(&format!("{{{}}}", entry("w", "F64", &[side, side], 0, len)), &[]);
+    fs::write("model", &start).unwrap();
+    let file = fs::File::options().write(true).open("model").unwrap();
+    file.set_len((start.len() + len) as u64).unwrap();
+
+    let loader = Loader::new().dtype(DType::F32).slices([("w", [0..side, 0..side / 4])]).threads(2);
+    let (mut kept, mut before) = (Vec::new(), this_process().memory("VmHWM"));
+    for device in [Device::CPU, opaque::pool("sliced", |_| Ok(())).device()] {
+        kept.push(loader.clone().device(device).load("model").unwrap());
+        let (peak, result) = (this_process().memory("VmHWM"), kept[0].nbytes());
+        assert_eq!(result, 16 * MIB);
+        assert!(peak - before < result + 15 * MIB, "{} bytes on {device}", peak - before);
+        before = peak;
+    }
 }
 
 fn more_shards_than_descriptors_load() {

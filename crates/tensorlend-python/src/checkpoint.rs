@@ -99,7 +99,8 @@ fn entry_of((name, dtype, shape, file, offset): Located<'_>) -> PyResult<Entry> 
 /// those from files of any format, and `path` only names them in messages.
 #[pyfunction]
 #[pyo3(signature = (
-    path, device, pool, names, frozen, strict, progress, *, dtype=None, slices=None, entries=None
+    path, device, pool, names, frozen, strict, progress,
+    *, dtype=None, slices=None, lenient=false, entries=None
 ))]
 #[allow(clippy::too_many_arguments, reason = "they are the Python function's")]
 pub fn load<'py>(
@@ -113,10 +114,12 @@ pub fn load<'py>(
     progress: Option<Py<PyAny>>,
     dtype: Option<&Bound<'_, PyAny>>,
     slices: Option<BTreeMap<String, Bound<'_, PyAny>>>,
+    lenient: bool,
     entries: Option<Vec<Located<'_>>>,
 ) -> PyResult<(Tensors, Metadata, Vec<Record<'py>>)> {
     let (pool, watcher) = (pool::choose(device, pool, Device::CPU)?, Watcher::new(progress));
     let mut loader = Loader::new().pool(pool).sharing(arguments::sharing(frozen)).strict(strict);
+    loader = loader.lenient(lenient);
     if let Some(names) = names {
         loader = loader.names(names);
     }
@@ -137,6 +140,8 @@ pub fn load<'py>(
 
 /// `tensorlend.save`: gives the transfers.
 #[pyfunction]
+#[pyo3(signature = (tensors, path, metadata, strict, progress, *, max_shard_size=None, atomic=true))]
+#[allow(clippy::too_many_arguments, reason = "they are the Python function's")]
 pub fn save<'py>(
     py: Python<'py>,
     tensors: Vec<(String, Bound<'_, PyAny>)>,
@@ -144,6 +149,8 @@ pub fn save<'py>(
     metadata: Metadata,
     strict: bool,
     progress: Option<Py<PyAny>>,
+    max_shard_size: Option<usize>,
+    atomic: bool,
 ) -> PyResult<Vec<Record<'py>>> {
     let take = |(name, source): (String, _)| match expect_tensor(&source)
         .and_then(Source::into_plain_tensor)
@@ -157,7 +164,11 @@ pub fn save<'py>(
     };
     let tensors = tensors.into_iter().map(take).collect::<PyResult<Vec<_>>>()?;
     let watcher = Watcher::new(progress);
-    let saver = Saver::new().metadata(metadata).strict(strict).progress(watcher.clone().observer());
+    let mut saver = Saver::new().metadata(metadata).strict(strict).atomic(atomic);
+    if let Some(bytes) = max_shard_size {
+        saver = saver.max_shard_size(bytes);
+    }
+    let saver = saver.progress(watcher.clone().observer());
     let saved = py.detach(|| saver.save(tensors.iter().map(|(name, it)| (name, it)), &path));
     reports::transfers(py, watcher.result(saved)?.transfers)
 }

@@ -1,6 +1,7 @@
 #![allow(dead_code, reason = "each test program uses some of these")]
 
 pub mod opaque;
+pub mod versions;
 
 use std::fs;
 use std::io::Write;

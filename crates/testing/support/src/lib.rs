@@ -15,6 +15,7 @@ mod data;
 mod harness;
 pub mod kernels;
 mod link;
+pub mod mounts;
 pub mod os;
 mod resident;
 mod restrictions;

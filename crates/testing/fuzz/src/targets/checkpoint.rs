@@ -11,8 +11,8 @@ use std::sync::LazyLock;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use safetensors::SafeTensors;
-use tensorlend::checkpoint::{Contents, inspect};
-use tensorlend::{Checkpoint, Loader};
+use tensorlend::checkpoint::{Contents, Entry, Slice, inspect};
+use tensorlend::{Checkpoint, DType, Loader};
 
 use super::{Outcome, Seed};
 use crate::script;
@@ -51,7 +51,11 @@ pub fn run(input: &[u8]) -> Outcome {
         if let Some(first) = contents.entries.first() {
             let one = Loader::new().names([&first.name]).load(INPUT).unwrap();
             assert!(one.tensors.keys().eq([&first.name]));
+            compare_with_parts(first, &loaded);
         }
+    } else {
+        // A lenient load takes more files, and must be as safe with them.
+        let _ = Loader::new().lenient(true).load(INPUT);
     }
     outcome
 }
@@ -67,6 +71,20 @@ fn compare_with_files(contents: &Contents, loaded: &Checkpoint) {
         let range = entry.range.start as usize..entry.range.end as usize;
         assert_eq!(tensor.as_bytes().unwrap(), &file[range]);
     }
+}
+
+/// Loads every second element of the last dimension, as it is and converted.
+fn compare_with_parts(entry: &Entry, loaded: &Checkpoint) {
+    let (size, Some(&row)) = (entry.dtype.bits() / 8, entry.shape.last()) else { return };
+    let odd = [Slice::ELLIPSIS, Slice::new(Some(1), None, 2)];
+    let loader = Loader::new().names([&entry.name]).slices([(&entry.name, odd)]);
+    let (Ok(part), 1..) = (loader.load(INPUT), size) else { return assert_eq!(size, 0) };
+    let elements = loaded.tensors[&entry.name].as_bytes().unwrap().chunks(size).enumerate();
+    let expected = elements.filter(|(at, _)| at % row % 2 == 1).flat_map(|(_, bytes)| bytes);
+    let part = &part.tensors[&entry.name];
+    assert!(part.as_bytes().unwrap().iter().eq(expected));
+    let converted = loader.dtype(DType::F16).load(INPUT).unwrap();
+    assert_eq!(converted.tensors[&entry.name].shape(), part.shape());
 }
 
 /// Compares with the `safetensors` crate. The two readers must agree on any file that both accept.
@@ -100,7 +118,8 @@ pub fn seeds() -> Vec<Seed> {
         entry("empty", "I64", "0,4294967296", 12, 12),
     ]);
     let narrow = header(&[entry("a", "F4", "2", 0, 1), entry("b", "F6_E2M3", "4", 1, 4)]);
-    let index = r#"{"metadata":{"total_size":6},"weight_map":{"a":"1","b":"./1","c":"sub/2"}}"#;
+    let index =
+        r#"{"metadata":{"tensorlend.save_id":"1"},"weight_map":{"a":"1","b":"./1","c":"sub/2"}}"#;
     let utf16 = format!("\u{feff}{index}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let inputs = [
         framed(mixed.as_bytes(), &[1; 12]),
