@@ -5,8 +5,8 @@ use std::ops::Range;
 use crate::slice::Positions;
 use crate::{Entry, Result};
 
-/// Reading a gap of this many bytes from the page cache costs about as much as one more call.
-const LONGEST_GAP_READ: usize = 2048;
+/// Copying this many bytes from the page cache costs about as much as one more call.
+const LONGEST_STRIDE_READ: usize = 16 << 10;
 
 /// Equally long runs of bytes at the points of a grid. Joined in order, they are the slice's
 /// elements in row-major order, and a position counts bytes of that sequence.
@@ -127,7 +127,37 @@ impl Selection {
         let left = count - position / self.run % count;
         let count = left.min(wanted / self.run).min(window / stride);
         // Each run is copied once more this way, so its own length counts as the gap does.
-        let is_worth_it = stride <= LONGEST_GAP_READ && count > 1;
+        let is_worth_it = stride <= LONGEST_STRIDE_READ && count > 1;
         (is_worth_it && position.is_multiple_of(self.run)).then_some(Axis { count, stride })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::path::Path;
+
+    use storage_core::DType;
+
+    use super::*;
+    use crate::{Slice, slice};
+
+    /// The calls and the bytes that it takes to read the first quarter of 64 rows of `row` bytes.
+    fn cost_of_columns(row: usize) -> (usize, usize) {
+        let entry = Entry::at("w".into(), DType::U8, vec![64, row], Path::new("file"), 0).unwrap();
+        let positions = slice::resolve(&[Slice::ALL, (..row / 4).into()], &entry.shape).unwrap();
+        let (selection, cost) = (Selection::new(&entry, &positions).unwrap(), Cell::new((0, 0)));
+        let count = |_, into: &mut [u8]| {
+            cost.update(|(calls, bytes)| (calls + 1, bytes + into.len()));
+            Ok(())
+        };
+        selection.gather(0, &mut vec![0; selection.len()], &mut vec![0; 128 << 10], count).unwrap();
+        cost.get()
+    }
+
+    #[test]
+    fn short_rows_share_a_call_and_long_rows_skip_their_gaps() {
+        assert_eq!(cost_of_columns(4 << 10).0, 2);
+        assert_eq!(cost_of_columns(64 << 10), (64, 1 << 20));
     }
 }
