@@ -13,7 +13,8 @@ use anyhow::{Context, Result, ensure};
 use memmap2::MmapMut;
 use rustix::fs::{Advice, OFlags, fadvise};
 use serde::{Deserialize, Serialize};
-use tensorlend::{Pool, Tensor, attach, load, save};
+use tensorlend::checkpoint::{Entry, Slice, inspect};
+use tensorlend::{Loader, Pool, Tensor, attach, load, save};
 
 const PAGE: usize = 4096;
 const READ: usize = 4 << 20;
@@ -27,6 +28,9 @@ pub enum Job {
     Allocate(usize),
     Load(PathBuf),
     PeakMemory(PathBuf),
+    /// Loads the second quarter of each matrix, along the given dimension.
+    Quarters(PathBuf, usize),
+    QuartersPeakMemory(PathBuf, usize),
     Attach(PathBuf),
     /// Reads a byte of each page that is mapped already.
     Touch(PathBuf),
@@ -62,6 +66,11 @@ impl Job {
                 touched(load(model)?.tensors)?;
                 Ok(crate::footprint::peak()? as f64 / MIB)
             }
+            Self::Quarters(model, dimension) => timed(|| quarters(&model, dimension)),
+            Self::QuartersPeakMemory(model, dimension) => {
+                quarters(&model, dimension)?;
+                Ok(crate::footprint::peak()? as f64 / MIB)
+            }
             Self::Save { model, to } => {
                 let tensors = load(model)?.tensors;
                 timed(|| Ok(save(&tensors, to)?))
@@ -87,6 +96,21 @@ fn touched(tensors: Tensors) -> Result<Tensors> {
     }
     ensure!(black_box(sum) > 0, "the weights are all zero");
     Ok(tensors)
+}
+
+pub fn matrices(model: &Path) -> Result<Vec<Entry>> {
+    Ok(inspect(model)?.entries.into_iter().filter(|entry| entry.shape.len() == 2).collect())
+}
+
+fn quarters(model: &Path, dimension: usize) -> Result<Tensors> {
+    let matrices = matrices(model)?;
+    let slices = matrices.iter().map(|Entry { name, shape, .. }| {
+        let (mut slices, quarter) = ([Slice::ALL; 2], shape[dimension] / 4);
+        slices[dimension] = (quarter..2 * quarter).into();
+        (name, slices)
+    });
+    let loader = Loader::new().names(matrices.iter().map(|entry| &entry.name)).slices(slices);
+    touched(loader.load(model)?.tensors)
 }
 
 /// Reads the file into one small buffer for each thread, and keeps nothing.

@@ -14,7 +14,7 @@ use crate::Group;
 use crate::report::Target::{SlowdownAtMost, SpeedupAtLeast};
 use crate::suite::{Case, Reading, Suite, Unit};
 use crate::worker::Workers;
-use jobs::{Job, MIB};
+use jobs::{Job, MIB, matrices};
 use setup::Setup;
 
 pub const GROUP: Group = Group {
@@ -94,6 +94,27 @@ fn run(suite: &mut Suite) -> Result<()> {
             .peer("the file's size", Some(SlowdownAtMost(1.1)), file_size)
             .needs(MODEL, setup.has_model()),
     );
+
+    let quarter_size = || {
+        let size: usize = matrices(setup.warm()?)?.iter().map(|matrix| matrix.nbytes() / 4).sum();
+        Ok((size as f64 / MIB).into())
+    };
+    for (dimension, by) in ["rows", "columns"].into_iter().enumerate() {
+        let name = format!("checkpoint slices, filled, a quarter by {by}");
+        let ours = || measure(Job::Quarters(prime(setup.warm()?)?.into(), dimension));
+        let theirs = || peer(&[by.as_ref(), setup.warm()?], prime);
+        suite.run(
+            Case::new(name.clone(), MS, ours)
+                .peer("get_slice + clone", Some(SpeedupAtLeast(1.0)), theirs)
+                .needs(PYTHON, setup.has_python()),
+        );
+        let peak = || measure(Job::QuartersPeakMemory(setup.warm()?.into(), dimension));
+        suite.run(
+            Case::new(format!("{name}, peak memory"), Unit::Cost("MiB"), peak)
+                .peer("the result's size", Some(SlowdownAtMost(1.2)), quarter_size)
+                .needs(MODEL, setup.has_model()),
+        );
+    }
 
     let (folder, server) = (tempfile::tempdir()?, OnceCell::new());
     let ask = |job: fn(PathBuf) -> Job| {
