@@ -50,6 +50,7 @@ mod slice;
 mod source;
 mod temp_file;
 mod temp_names;
+mod torch_files;
 mod wanted;
 mod writing;
 
@@ -62,3 +63,5 @@ pub use loader::{Checkpoint, Loader, load};
 pub use saver::{Saved, Saver, save};
 pub use shards::inspect;
 pub use slice::Slice;
+#[doc(hidden)]
+pub use torch_files::torch_files;

@@ -18,10 +18,12 @@ pub(crate) mod pinning;
 pub(crate) mod pool;
 pub(crate) mod records;
 pub(crate) mod reports;
+pub(crate) mod snapshot;
 pub(crate) mod source;
 pub(crate) mod stats;
 pub(crate) mod tensor;
 pub(crate) mod torch_calls;
+pub(crate) mod torch_files;
 
 use pyo3::prelude::*;
 
@@ -73,11 +75,15 @@ mod native {
     #[pymodule_export]
     use crate::records::{count_records, pack_records, read_record, set_list_class};
     #[pymodule_export]
+    use crate::snapshot::snapshot;
+    #[pymodule_export]
     use crate::stats::{count_copy, stats};
     #[pymodule_export]
     use crate::tensor::Tensor;
     #[pymodule_export]
     use crate::torch_calls::{empty_stack, empty_torch, find_or_move, lent_copy, to_torch};
+    #[pymodule_export]
+    use crate::torch_files::torch_files;
 
     /// Runs the command line, and returns its exit status. `relaunch` is the command by which it
     /// can start copies of itself.

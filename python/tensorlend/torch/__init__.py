@@ -12,6 +12,7 @@ from ._devices import record_stream
 from ._install import install, uninstall
 from ._loader import DataLoader
 from ._sharing import is_lent, share
+from ._state import load_state, save_async, save_state
 from ._tensors import as_tensor, empty
 from ._vendors import bind
 
@@ -24,8 +25,11 @@ __all__ = [
     "install",
     "is_lent",
     "load",
+    "load_state",
     "record_stream",
     "save",
+    "save_async",
+    "save_state",
     "share",
     "uninstall",
 ]

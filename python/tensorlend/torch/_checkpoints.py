@@ -1,13 +1,16 @@
 """Checkpoints as torch tensors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from .. import _checkpoints, _native
 from .._checkpoints import Checkpoint, Path, Progress, Slices
+from .._errors import CheckpointFormatError
 from .._native import Pool
+from . import _torch_files
 from ._devices import resolve
+from ._torch_archive import Destination
 
 
 def load(
@@ -24,6 +27,8 @@ def load(
 ) -> Checkpoint[torch.Tensor]:
     """Like `tensorlend.load`, but give torch tensors, which can be written and lent.
 
+    It also reads a dict of tensors that `torch.save` wrote, and the shard index of such files.
+
     >>> _ = tlt.save(torch.nn.Linear(4, 2).state_dict(), "model.safetensors")
     >>> tlt.is_lent(tlt.load("model.safetensors")["weight"])
     True
@@ -31,19 +36,28 @@ def load(
     device = resolve(device, pool)
     # Refuse a device that torch cannot use before any file is read.
     _native.empty_torch(0, torch.uint8, device, pool)
-    loaded = _checkpoints.load(
-        path,
-        device,
-        names=names,
-        dtype=dtype,
-        slices=slices,
-        lenient=lenient,
-        pool=pool,
-        strict=strict,
-        progress=progress,
-    )
-    tensors = {name: _native.to_torch(lent) for name, lent in loaded.items()}
-    return Checkpoint(tensors, metadata=loaded.metadata, transfers=loaded.transfers)
+    # An iterator would be used up by the first attempt.
+    names = list(names) if isinstance(names, Iterator) else names
+    try:
+        loaded = _checkpoints.load(
+            path,
+            device,
+            names=names,
+            dtype=dtype,
+            slices=slices,
+            lenient=lenient,
+            pool=pool,
+            strict=strict,
+            progress=progress,
+        )
+    except CheckpointFormatError:
+        if not (files := _native.torch_files(path)):
+            raise
+    else:
+        tensors = {name: _native.to_torch(lent) for name, lent in loaded.items()}
+        return Checkpoint(tensors, metadata=loaded.metadata, transfers=loaded.transfers)
+    into = Destination(device, pool, strict, progress)
+    return _torch_files.load(path, files, into, names, dtype, slices, lenient)
 
 
 def attach(
