@@ -15,6 +15,7 @@ import queues
 import tokens
 import torch
 from reading import Reading
+from training_checkpoints import load, stall
 
 import tensorlend.torch as tlt
 import tensorlend.torch.multiprocessing as ours
@@ -37,6 +38,7 @@ class Group:
     unit: str
     theirs: Measure
     cases: list[Case]
+    most_runs: int | None = None
 
 
 def groups() -> Iterator[Group]:
@@ -69,6 +71,20 @@ def groups() -> Iterator[Group]:
     case = Case("Python DataLoader, peak memory of variable-size batches", peak, 0.67)
     theirs = partial(loading.peak_memory, torch.utils.data.DataLoader)
     yield Group("torch DataLoader", "MiB", theirs, [case])
+    yield from training_checkpoint_groups()
+
+
+def training_checkpoint_groups() -> Iterator[Group]:
+    for label, pause in [("in a row", 0), ("30 s apart", 30)]:
+        for peer, target in [("torch.save", 8), ("dcp.async_save", 2)]:
+            name = f"Python save_async beside {peer}, GPT-2's stall, saves {label}"
+            case = Case(name, partial(stall, "save_async", pause), target)
+            yield Group(peer, "ms", partial(stall, peer, pause), [case], 3 if pause else None)
+    cases = [
+        Case(f"Python {call} of a torch.save file, GPT-2, warm", partial(load, call), 4)
+        for call in ("load", "load_state")
+    ]
+    yield Group("torch.load and share_memory_", "ms", partial(load, "torch.load"), cases)
 
 
 def queue_groups() -> Iterator[Group]:
@@ -130,11 +146,12 @@ def in_fresh_process(measure: Measure) -> Reading:
 
 
 def rows_of(group: Group, runs: int) -> Iterator[dict[str, object]]:
+    runs = min(runs, group.most_runs or runs)
     sides = [group.theirs, *(case.ours for case in group.cases)]
     theirs, *all_ours = zip(*([*map(in_fresh_process, sides)] for _ in range(runs)), strict=True)
     for case, readings in zip(group.cases, all_ours, strict=True):
         ratios = [a.value / b.value for a, b in zip(readings, theirs, strict=True)]
-        speedups = [1 / ratio if group.unit in ("µs", "MiB") else ratio for ratio in ratios]
+        speedups = [1 / ratio if group.unit in ("µs", "ms", "MiB") else ratio for ratio in ratios]
         yield {
             "case": case.name,
             "peer": group.peer,
