@@ -23,9 +23,11 @@
 //! This crate knows no vendor: GPUDirect Storage and the like plug in through [`engine`].
 
 mod contents;
+mod convert;
 mod dtype;
 pub mod engine;
 mod error;
+mod float8;
 mod folder;
 mod header;
 mod index;
@@ -33,13 +35,23 @@ mod job;
 mod layout;
 mod loader;
 mod lookalike;
+mod mount;
 mod prefetch;
 mod reading;
+mod reopening;
+mod save_id;
 mod saver;
+mod selection;
+mod set_lock;
+mod shard_set;
+mod sharded_save;
 mod shards;
+mod slice;
 mod source;
 mod temp_file;
 mod temp_names;
+mod torch_files;
+mod wanted;
 mod writing;
 
 pub use contents::{Contents, Entry, MAX_HEADER_BYTES, MAX_TENSORS};
@@ -50,3 +62,6 @@ pub use layout::DATA_ALIGNMENT;
 pub use loader::{Checkpoint, Loader, load};
 pub use saver::{Saved, Saver, save};
 pub use shards::inspect;
+pub use slice::Slice;
+#[doc(hidden)]
+pub use torch_files::torch_files;

@@ -1,5 +1,7 @@
 //! Loading, saving and attaching checkpoints.
 
+mod slices;
+
 use std::collections::BTreeMap;
 use std::io::ErrorKind::{ConnectionRefused, NotFound};
 use std::ops::ControlFlow;
@@ -11,7 +13,7 @@ use std::time::{Duration, Instant};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use storage_channel::Error as ChannelError;
-use storage_checkpoint::{Loader, Progress, Saver};
+use storage_checkpoint::{Entry, Loader, Progress, Saver};
 use storage_core::Device;
 use storage_os::lock;
 use tensorlend::{Attacher, Error};
@@ -86,8 +88,20 @@ fn call_python(work: impl FnOnce(Python<'_>) -> PyResult<()>) -> PyResult<()> {
         .unwrap_or_else(|| Err(crate::error::Error::new_err("Python is exiting")))
 }
 
-/// `tensorlend.load`: gives the tensors, the metadata and the transfers.
+/// A tensor's name, dtype and shape, its file, and the offset of its bytes there.
+type Located<'py> = (String, Bound<'py, PyAny>, Vec<usize>, PathBuf, u64);
+
+fn entry_of((name, dtype, shape, file, offset): Located<'_>) -> PyResult<Entry> {
+    Entry::at(name, arguments::parse_dtype(Some(&dtype))?, shape, &file, offset).or_raise()
+}
+
+/// `tensorlend.load`: gives the tensors, the metadata and the transfers. Given `entries`, it loads
+/// those from files of any format, and `path` only names them in messages.
 #[pyfunction]
+#[pyo3(signature = (
+    path, device, pool, names, frozen, strict, progress,
+    *, dtype=None, slices=None, lenient=false, entries=None
+))]
 #[allow(clippy::too_many_arguments, reason = "they are the Python function's")]
 pub fn load<'py>(
     py: Python<'py>,
@@ -98,19 +112,36 @@ pub fn load<'py>(
     frozen: bool,
     strict: bool,
     progress: Option<Py<PyAny>>,
+    dtype: Option<&Bound<'_, PyAny>>,
+    slices: Option<BTreeMap<String, Bound<'_, PyAny>>>,
+    lenient: bool,
+    entries: Option<Vec<Located<'_>>>,
 ) -> PyResult<(Tensors, Metadata, Vec<Record<'py>>)> {
     let (pool, watcher) = (pool::choose(device, pool, Device::CPU)?, Watcher::new(progress));
     let mut loader = Loader::new().pool(pool).sharing(arguments::sharing(frozen)).strict(strict);
+    loader = loader.lenient(lenient);
     if let Some(names) = names {
         loader = loader.names(names);
     }
-    let loader = loader.progress(watcher.clone().observer());
-    let loaded = watcher.result(detach_making_room(py, || loader.load(&path)))?;
+    if dtype.is_some() {
+        loader = loader.dtype(arguments::parse_dtype(dtype)?);
+    }
+    for (name, subscripts) in slices.iter().flatten() {
+        loader = loader.slices([(name, slices::parse(name, subscripts)?)]);
+    }
+    let entries = entries.map(|all| all.into_iter().map(entry_of).collect::<PyResult<Vec<_>>>());
+    let (entries, loader) = (entries.transpose()?, loader.progress(watcher.clone().observer()));
+    let loaded = watcher.result(detach_making_room(py, || match &entries {
+        Some(entries) => loader.load_entries(&path, entries.clone()),
+        None => loader.load(&path),
+    }))?;
     Ok((wrap(loaded.tensors), loaded.metadata, reports::transfers(py, loaded.transfers)?))
 }
 
 /// `tensorlend.save`: gives the transfers.
 #[pyfunction]
+#[pyo3(signature = (tensors, path, metadata, strict, progress, *, max_shard_size=None, atomic=true))]
+#[allow(clippy::too_many_arguments, reason = "they are the Python function's")]
 pub fn save<'py>(
     py: Python<'py>,
     tensors: Vec<(String, Bound<'_, PyAny>)>,
@@ -118,6 +149,8 @@ pub fn save<'py>(
     metadata: Metadata,
     strict: bool,
     progress: Option<Py<PyAny>>,
+    max_shard_size: Option<usize>,
+    atomic: bool,
 ) -> PyResult<Vec<Record<'py>>> {
     let take = |(name, source): (String, _)| match expect_tensor(&source)
         .and_then(Source::into_plain_tensor)
@@ -131,7 +164,11 @@ pub fn save<'py>(
     };
     let tensors = tensors.into_iter().map(take).collect::<PyResult<Vec<_>>>()?;
     let watcher = Watcher::new(progress);
-    let saver = Saver::new().metadata(metadata).strict(strict).progress(watcher.clone().observer());
+    let mut saver = Saver::new().metadata(metadata).strict(strict).atomic(atomic);
+    if let Some(bytes) = max_shard_size {
+        saver = saver.max_shard_size(bytes);
+    }
+    let saver = saver.progress(watcher.clone().observer());
     let saved = py.detach(|| saver.save(tensors.iter().map(|(name, it)| (name, it)), &path));
     reports::transfers(py, watcher.result(saved)?.transfers)
 }
