@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
 use storage_core::internal::BlockDescriptor;
+use storage_os::failpoints::is_planted;
 use storage_os::{failpoint, lock};
 
 use super::endpoint::Endpoint;
@@ -52,6 +53,12 @@ impl Feed {
         self.endpoint().post(&Packet::Wake, Vec::new());
     }
 
+    /// Turns the peer away, with a `notice` that says why.
+    pub fn refuse(&self, notice: &Message) {
+        self.endpoint().out_ring.get().claims().set_refused();
+        self.try_offer(notice, Turn { number: 0, oldest: 0 });
+    }
+
     /// Writes `message` if that needs nothing of the subscriber, and no copy. Returns `None` if it
     /// did not, or else whether an older message was taken back.
     #[inline]
@@ -96,6 +103,12 @@ impl Feed {
     /// Counts `messages` as missed, which were superseded before they could be written.
     pub fn skip(&self, messages: u64) {
         self.endpoint().out_ring.get().claims().add_skipped(messages);
+    }
+
+    /// While some wait to be written, says how many `messages` were published for the subscriber, so
+    /// that it counts those as missed if the publisher ends first.
+    pub fn set_due(&self, messages: Option<u64>) {
+        self.endpoint().out_ring.get().claims().set_due(messages);
     }
 
     /// The number after that of the last message received, and how many have been missed.
@@ -178,6 +191,9 @@ impl Outbound {
         while let Some(offer) = self.unread.take_back(endpoint.out_ring.get().claims(), oldest) {
             failpoint("topic's record taken back");
             self.blocks.extend(self.unread.blocks.drain(..offer.blocks));
+            if is_planted("never-revoke") {
+                self.blocks.clear();
+            }
             self.revoke();
             failpoint("topic's grants revoked");
             for transfer in offer.transfers {

@@ -198,7 +198,7 @@ impl Inbound {
             if thread == Thread::Shared && endpoint.maintenance.uses_devices() {
                 break;
             }
-            let (guard, seen_before) = (delay_fork(), self.packets_seen);
+            let guard = delay_fork();
             let handled = match socket::peek(socket, &mut bytes) {
                 Ok(Some((len, descriptors))) => {
                     self.handle(endpoint, &bytes[..len], guard, descriptors)
@@ -225,15 +225,14 @@ impl Inbound {
             }
             failpoint("control packet handled");
             socket::discard(socket);
-            if self.packets_seen > seen_before {
-                self.acknowledge_packets(endpoint);
-            }
+            self.acknowledge_packets(endpoint);
         }
         endpoint.maintenance.request();
         Ok(())
     }
 
-    /// Tells a publisher, which may be waiting for it, that its packets have been read.
+    /// Tells a publisher, which may be waiting for it, that its packets have been read. Those
+    /// without a number count too, since they may be what has filled the socket.
     fn acknowledge_packets(&self, endpoint: &Endpoint) {
         if let Some(ring) = endpoint.in_ring.get().filter(|_| endpoint.is_subscriber()) {
             ring.get().claims().set_packets_read(self.packets_seen);

@@ -12,6 +12,9 @@ use super::{Connection, Receiver, Sender};
 use crate::ring::{Progress, Rewound, Ring, Role};
 use crate::{Error, Result};
 
+/// How often a receive goes on to the next record after losing one, before it looks at its deadline.
+const MOST_RACES: usize = 64;
+
 pub(crate) struct Subscription {
     pub receiver: Receiver,
     _sender: Sender,
@@ -34,6 +37,11 @@ impl Subscription {
 
     pub fn has_joined(&self) -> bool {
         self.ring().is_some_and(|ring| ring.claims().has_joined())
+    }
+
+    /// Whether the publisher has turned this subscriber away. The only message then says why.
+    pub fn is_refused(&self) -> bool {
+        self.ring().is_some_and(|ring| ring.claims().is_refused())
     }
 
     /// The publisher's `keep`, once it is known.
@@ -68,10 +76,16 @@ impl Subscription {
     /// How many messages are unread, and how many have been missed.
     pub fn unread_and_missed(&self) -> (usize, u64) {
         let Some(ring) = self.ring() else { return (0, 0) };
-        let mut inbound = lock(&self.endpoint().inbound);
+        let has_ended = self.endpoint().is_peer_gone() || ring.reader_event().is_closed();
+        let (claims, mut inbound) = (ring.claims(), lock(&self.endpoint().inbound));
         inbound.skip_taken_back(self.endpoint(), ring);
-        let missed = inbound.taken_back.saturating_add(ring.claims().skipped());
-        (ring.claims().written_after(inbound.read), missed)
+        // The publisher may have died between publishing its last record and counting it.
+        let Progress { records, cells } = claims.written();
+        let written = records.wrapping_add(ring.record_len(cells).is_some().into());
+        let unread = written.wrapping_sub(inbound.read.records).cast_signed().try_into();
+        let unwritten = if has_ended { claims.unwritten(written) } else { 0 };
+        let missed = inbound.taken_back.saturating_add(claims.skipped()).saturating_add(unwritten);
+        (if claims.is_refused() { 0 } else { unread.unwrap_or(0) }, missed)
     }
 
     /// Waits up to `timeout` until a receive would not block, and fails where that would.
@@ -113,17 +127,25 @@ impl Inbound {
         if self.claimed.is_some() {
             return self.claimed;
         }
-        self.skip_taken_back(endpoint, ring);
-        // The publisher may write over a record that it has taken back, and the claim then fails.
-        let len = match ring.peek(self.read, &mut self.record) {
-            Ok(record) => record?.len(),
-            Err(overlong) => {
-                super::inbound::refuse_overlong(endpoint, overlong.0);
-                return None;
+        // A newer record follows one that was taken back, so even a call that may not wait goes on.
+        for _ in 0..MOST_RACES {
+            self.skip_taken_back(endpoint, ring);
+            // The publisher may write over a record that it has taken back, and the claim then fails.
+            let len = match ring.peek(self.read, &mut self.record) {
+                Ok(Some(record)) => record.len(),
+                Ok(None) if ring.claims().is_claimed(self.read) => continue,
+                Ok(None) => break,
+                Err(overlong) => {
+                    super::inbound::refuse_overlong(endpoint, overlong.0);
+                    break;
+                }
+            };
+            failpoint("topic's record copied");
+            if ring.claims().claim(self.read, self.read.after(len)) {
+                self.claimed = Some(len);
+                break;
             }
-        };
-        failpoint("topic's record copied");
-        self.claimed = ring.claims().claim(self.read, self.read.after(len)).then_some(len);
+        }
         self.claimed
     }
 

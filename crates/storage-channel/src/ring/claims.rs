@@ -11,6 +11,8 @@ use super::protocol::{AtomicU64, Progress};
 
 /// The version of the words in this file.
 const VERSION: u64 = 1;
+const JOINED: u64 = 1;
+const REFUSED: u64 = 2;
 
 /// Which end of a topic writes a ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,14 +26,17 @@ pub(crate) enum Role {
 pub(super) struct Counters {
     /// `keep << 32 | version << 8 | role`, or zero in a plain connection's ring.
     role: AtomicU64,
-    /// Not zero once the publisher counts the subscriber.
-    has_joined: AtomicU64,
-    /// The records written.
+    /// `JOINED` once the publisher counts the subscriber, or `REFUSED` if it never will.
+    admission: AtomicU64,
+    /// The [`Progress`] of the writing. A record is counted just after it is published.
     written: AtomicU64,
     /// The messages that were superseded before they could be written.
     skipped: AtomicU64,
     /// The numbered packets that the subscriber has handled.
     packets_read: AtomicU64,
+    /// Zero, or while messages wait to be written, `1 << 32` above the wrapping count of all that
+    /// were published for this subscriber.
+    due: AtomicU64,
 }
 
 #[derive(Default)]
@@ -128,22 +133,42 @@ impl<'a> Claims<'a> {
 
     /// Release: a subscriber that sees this also sees the kept messages.
     pub fn set_joined(self) {
-        self.counters.has_joined.store(1, Release);
+        self.counters.admission.store(JOINED, Release);
     }
 
     pub fn has_joined(self) -> bool {
-        self.counters.has_joined.load(Acquire) != 0
+        self.counters.admission.load(Acquire) == JOINED
+    }
+
+    /// Call this before writing the record that says why, which publishes it.
+    pub fn set_refused(self) {
+        self.counters.admission.store(REFUSED, Relaxed);
+    }
+
+    pub fn is_refused(self) -> bool {
+        self.counters.admission.load(Relaxed) == REFUSED
     }
 
     #[inline]
     pub fn set_written(self, written: Progress) {
-        self.counters.written.store(written.records.into(), Relaxed);
+        self.counters.written.store(written.to_word(), Relaxed);
     }
 
-    /// How many records follow `at`. The one that is being published may not count yet.
-    pub fn written_after(self, at: Progress) -> usize {
-        let written = self.counters.written.load(Relaxed) as u32;
-        written.wrapping_sub(at.records).cast_signed().try_into().unwrap_or(0)
+    /// The record that is being published may not count yet.
+    pub fn written(self) -> Progress {
+        Progress::from_word(self.counters.written.load(Relaxed))
+    }
+
+    /// Says how many messages were published for this subscriber, or `None` once all are dealt with.
+    pub fn set_due(self, messages: Option<u64>) {
+        self.counters.due.store(messages.map_or(0, |count| count | 1 << 32), Relaxed);
+    }
+
+    /// How many messages were published, but are neither skipped nor among the `written` records.
+    pub fn unwritten(self, written: u32) -> u64 {
+        let (due, dealt_with) = (self.counters.due.load(Relaxed), self.skipped() as u32);
+        let left = (due as u32).wrapping_sub(dealt_with).wrapping_sub(written).cast_signed();
+        if due == 0 { 0 } else { left.try_into().unwrap_or(0) }
     }
 
     pub fn add_skipped(self, messages: u64) {

@@ -111,6 +111,7 @@ impl Member {
             self.writer = Writer::WaitingThread;
             self.feed.wake();
         }
+        self.feed.set_due(Some(turn.number + 1 - self.first));
         self.feed.take_back(turn.oldest);
         if self.writer == Writer::WaitingThread {
             self.skip_to(turn.oldest);
@@ -134,6 +135,7 @@ impl Member {
             self.next += 1;
         }
         let is_done = self.next == history.published;
+        self.feed.set_due((!is_done).then(|| history.published - self.first));
         self.writer = if is_done { Writer::Publisher } else { Writer::WaitingThread };
     }
 }

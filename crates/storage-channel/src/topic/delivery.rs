@@ -10,7 +10,7 @@ use tracing::{debug, warn};
 
 use super::audience::{Audience, History, Member, Writer};
 use super::notice;
-use crate::connection::{Feed, Turn};
+use crate::connection::Feed;
 use crate::listener::connection_limit;
 use crate::routes::Cause;
 use crate::wait::Deadline;
@@ -52,7 +52,8 @@ fn admit<'a>(
         return Ok(());
     }
     if state.members.len() + state.arriving.len() >= limit {
-        refuse(&feed, format!("it has {limit} subscribers, the most for its `ulimit -n`"));
+        drop(state);
+        feed.refuse(&notice(format!("it has {limit} subscribers, the most for its `ulimit -n`")));
         return Ok(());
     }
     state.arriving.push(feed.clone());
@@ -61,10 +62,6 @@ fn admit<'a>(
     let thread = thread::Builder::new().name(THREAD.into());
     let started = thread.spawn_scoped(scope, move || delivery.run());
     started.map(drop).map_err(|cause| Error::os("starting a thread", cause))
-}
-
-fn refuse(feed: &Feed, reason: impl ToString) {
-    feed.try_offer(&notice(reason), Turn { number: 0, oldest: 0 });
 }
 
 /// The work of one subscriber's thread. Dropping it removes the subscriber.
@@ -79,10 +76,14 @@ impl Delivery<'_> {
     fn run(mut self) {
         match self.feed.is_to_subscriber() {
             Ok(true) => self.join(),
-            Ok(false) => return refuse(&self.feed, "it takes only subscribers of its own version"),
+            Ok(false) => {
+                return self.feed.refuse(&notice("it takes only subscribers of its own version"));
+            }
             Err(error) => return debug!(target: TARGET, "a subscriber did not join: {error}"),
         }
-        let (mut pauses, mut is_welcomed) = (Backoff::default(), false);
+        failpoint("topic's kept messages written");
+        self.feed.welcome();
+        let mut pauses = Backoff::default();
         loop {
             let wakeups = self.feed.wakeups();
             if self.feed.is_over() {
@@ -97,14 +98,11 @@ impl Delivery<'_> {
                 Ok(false) | Err(Error::Full(Limit::Socket | Limit::Handshake)) => Duration::MAX,
                 Err(_) => pauses.step(),
             };
-            if !std::mem::replace(&mut is_welcomed, true) {
-                failpoint("topic's kept messages written");
-                self.feed.welcome();
-            }
             self.feed.sleep(wakeups, longest);
         }
     }
 
+    /// Adds the subscriber to the audience, and writes the kept messages that need no waiting.
     fn join(&self) {
         let mut audience = lock(self.audience);
         audience.arriving.retain(|feed| !Arc::ptr_eq(feed, &self.feed));

@@ -50,7 +50,9 @@ impl Options {
         let first = follower.connect()?;
         if let Some(first) = &first {
             first.wait_until(LONGEST_JOIN, || first.has_joined());
-            if !first.has_joined() && first.is_over() && !first.is_drained() {
+            // A publisher that died before its welcome may have left messages, which must stay.
+            let is_left = !first.has_joined() && first.is_over() && !first.is_drained();
+            if is_left && (first.is_refused() || first.fault().is_some()) {
                 first.receiver.try_recv()?.map(unless_notice).transpose()?;
             }
         }
@@ -92,7 +94,9 @@ impl Subscriber {
     /// [`Receiver::recv_on`](crate::Receiver::recv_on).
     #[inline]
     pub fn recv_on(&self, streams: &[(Device, Stream)], timeout: Duration) -> Result<Message> {
-        unless_notice(self.wait(timeout, |it, left| it.receiver.recv_on(streams, left))?)
+        let message = self.wait(timeout, |it, left| it.receiver.recv_on(streams, left))?;
+        // The follower tries again once a refusal has been reported.
+        unless_notice(message).inspect_err(|_| self.subscriptions.drop_ended())
     }
 
     /// The oldest unread message, if there is one.
@@ -119,8 +123,8 @@ impl Subscriber {
         self.subscriptions.poll_fd()
     }
 
-    /// How many messages were superseded before this subscriber received them. Those that went by
-    /// before it had joined their publisher do not count.
+    /// How many messages were superseded before this subscriber received them, or were still on their
+    /// way when their publisher ended. Those that went by before it had joined do not count.
     pub fn missed(&self) -> u64 {
         self.check_owner().map_or(0, |()| self.subscriptions.missed())
     }

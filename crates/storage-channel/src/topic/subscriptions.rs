@@ -105,12 +105,22 @@ impl Subscriptions {
     pub fn has_unreported_error(&self) -> Result<bool> {
         let mut state = self.open_state()?;
         self.trim(&mut state);
-        Ok(state.failure.is_some() || state.all.iter().any(|it| it.fault().is_some()))
+        let has_failed = |it: &Arc<Subscription>| it.fault().is_some() || it.is_refused();
+        Ok(state.failure.is_some() || state.all.iter().any(has_failed))
+    }
+
+    pub fn drop_ended(&self) {
+        self.trim(&mut lock(&self.state));
     }
 
     /// Drops the connections that have ended, and their messages beyond the newest `keep` of all.
     #[cold]
     fn trim(&self, state: &mut State) {
+        // Publishers that came and went without a message must not push out one that left some.
+        let later = state.all.iter().skip(1).filter(|it| it.is_over() && it.is_drained());
+        for empty in later.cloned().collect::<Vec<_>>() {
+            self.remove_from(state, &empty);
+        }
         while let Some(first) = state.all.front().filter(|first| first.is_over()).cloned() {
             let keep = state.all.iter().rev().find_map(|it| it.keep()).unwrap_or(usize::MAX);
             let unread = || state.all.iter().map(|it| it.unread_and_missed().0).sum::<usize>();
