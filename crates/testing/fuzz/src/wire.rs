@@ -40,6 +40,13 @@ pub mod ring {
     pub const WRITER_BED: usize = 128;
     pub const CONSUMED: usize = 256;
     pub const FINISHED: usize = 264;
+    pub const ROLE: usize = 272;
+    pub const ADMISSION: usize = 280;
+    pub const WRITTEN: usize = 288;
+    pub const SKIPPED: usize = 296;
+    pub const PACKETS_READ: usize = 304;
+    pub const DUE: usize = 312;
+    pub const CLAIMS: [usize; 2] = [320, 448];
     pub const CELLS: usize = 512;
     pub const CELL_LEN: usize = 64;
 }

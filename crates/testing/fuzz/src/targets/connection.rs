@@ -51,7 +51,7 @@ pub fn run(input: &[u8]) -> Outcome {
 }
 
 /// Such packets are skipped: a peer may stage gigabytes, and the library would allocate them.
-fn is_large_transfer(mut packet: &[u8]) -> bool {
+pub(super) fn is_large_transfer(mut packet: &[u8]) -> bool {
     let [kind, _, _, total] = [(); 4].map(|()| wire::take_number(&mut packet));
     kind == Some(kind::CHUNK) && total.is_some_and(|total| (256 << 10..1 << 48).contains(&total))
 }
@@ -105,7 +105,7 @@ impl Victim {
     }
 }
 
-fn packet<'a>(descriptors: &'a [u8], bytes: &'a [u8]) -> Step<'a> {
+pub(super) fn packet<'a>(descriptors: &'a [u8], bytes: &'a [u8]) -> Step<'a> {
     Step::Packet { descriptors, bytes }
 }
 
@@ -122,12 +122,12 @@ pub fn seeds() -> Vec<Seed> {
     [refused].into_iter().chain(host_seeds(&kit)).chain(device_seeds(&kit)).collect()
 }
 
-fn segment(kit: &Kit, pair: [u8; 2]) -> Vec<u8> {
+pub(super) fn segment(kit: &Kit, pair: [u8; 2]) -> Vec<u8> {
     [&numbers(&[kind::SEGMENT]), kit.segment_descriptor(pair)].concat()
 }
 
 /// The head of a record with one tensor: the first segment's first storage, as bytes.
-const HEAD: [u64; 9] = [0, 1, 0, 0, 0, LENS[0], 1, 1 << 2, LENS[0]];
+pub(super) const HEAD: [u64; 9] = [0, 1, 0, 0, 0, LENS[0], 1, 1 << 2, LENS[0]];
 
 fn host_seeds(kit: &Kit) -> Vec<Seed> {
     let (foreign, own, head) = (segment(kit, FOREIGN), segment(kit, OWN), numbers(&HEAD));

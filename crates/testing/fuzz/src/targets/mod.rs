@@ -10,6 +10,7 @@ mod queue;
 mod serving;
 mod shared_queue;
 mod token;
+mod topic;
 
 use std::fmt::Display;
 
@@ -20,6 +21,7 @@ use tensorlend::{Device, Handle, Message, Sharing, Storage, StorageMut, Tensor};
 pub const ALL: &[Target] = &[
     Target { name: "handle", run: handle::run, seeds: handle::seeds },
     Target { name: "connection", run: connection::run, seeds: connection::seeds },
+    Target { name: "topic", run: topic::run, seeds: topic::seeds },
     Target { name: "queue", run: queue::run, seeds: queue::seeds },
     Target { name: "shared_queue", run: shared_queue::run, seeds: shared_queue::seeds },
     Target { name: "object", run: object::run, seeds: object::seeds },

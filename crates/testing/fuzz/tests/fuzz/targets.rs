@@ -11,7 +11,7 @@ use test_support::{eventually, tests};
 
 use crate::cases::check;
 
-tests![handle, connection, queue, shared_queue, object, checkpoint, serving, token];
+tests![handle, connection, topic, queue, shared_queue, object, checkpoint, serving, token];
 
 fn handle() {
     try_out("handle");
@@ -19,6 +19,10 @@ fn handle() {
 
 fn connection() {
     try_out("connection");
+}
+
+fn topic() {
+    try_out("topic");
 }
 
 fn queue() {
