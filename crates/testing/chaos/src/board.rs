@@ -72,14 +72,28 @@ pub enum Activity {
     Export,
     Redeem,
     Revoke,
+    Publish,
+    Subscribe,
     Release,
     Fork,
 }
 
 impl Activity {
-    pub const NAMES: [&str; 12] = [
-        "other", "allocate", "connect", "send", "enqueue", "dequeue", "join", "export", "redeem",
-        "revoke", "release", "fork",
+    pub const NAMES: [&str; 14] = [
+        "other",
+        "allocate",
+        "connect",
+        "send",
+        "enqueue",
+        "dequeue",
+        "join",
+        "export",
+        "redeem",
+        "revoke",
+        "publish",
+        "subscribe",
+        "release",
+        "fork",
     ];
 }
 
@@ -87,7 +101,7 @@ impl Activity {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
     Work,
-    /// The workers empty the queues, end their tokens, and keep the tensors that they have.
+    /// The workers empty the queues and topics, end their tokens, and keep the tensors that they have.
     Hold,
     /// Every worker drops every tensor, and the connections stay open.
     Release,
@@ -213,6 +227,18 @@ pub struct TokenRecord {
     pub was_orphaned: Flag,
 }
 
+/// One publisher of a rank's topic.
+#[repr(C)]
+pub struct PublisherRecord {
+    /// The rank plus one. This is written last.
+    pub topic: Count,
+    pub keep: Count,
+    /// Calls to publish that have returned.
+    pub published: Count,
+    /// It has published its last message of the round.
+    pub has_finished: Flag,
+}
+
 /// A host tensor that a worker keeps in the stage `Hold`.
 #[repr(C)]
 pub struct Holding {
@@ -255,12 +281,23 @@ pub struct TokenTotals {
 }
 
 #[repr(C)]
+pub struct TopicTotals {
+    pub published: Count,
+    pub received: Count,
+    /// The messages that went by between two that a subscriber received.
+    pub missed: Count,
+    /// How often a subscriber's next message came from a later publisher.
+    pub restarts: Count,
+}
+
+#[repr(C)]
 pub struct Totals {
     pub received: Count,
     /// The messages in `received` whose sender had been killed.
     pub from_dead_senders: Count,
     pub dequeued: [Count; QUEUES],
     pub tokens: TokenTotals,
+    pub topics: TopicTotals,
     pub tensors: Count,
     pub copied: Count,
     pub forwarded: Count,
@@ -282,6 +319,7 @@ pub struct Records {
     pub streams: Table<Stream>,
     pub queued: Table<QueuedMessage>,
     pub tokens: Table<TokenRecord>,
+    pub publishers: Table<PublisherRecord>,
     pub holdings: Table<Holding>,
 }
 
@@ -325,6 +363,8 @@ impl Board {
         wipe(self.streams.rows());
         wipe(self.queued.rows());
         wipe(self.tokens.rows());
+        wipe(self.publishers.rows());
+        self.publishers.used.set(0);
         self.tokens.used.set(0);
         self.holdings.used.set(0);
         self.streams.used.set(0);
@@ -365,6 +405,16 @@ impl Board {
     /// The path at which a rank's workers listen, each taking over from the last.
     pub fn rank_path(&self, rank: usize) -> PathBuf {
         self.directory.join(format!("rank-{rank}"))
+    }
+
+    /// The path of the topic at which a rank's workers publish.
+    pub fn topic_path(&self, rank: usize) -> PathBuf {
+        self.directory.join(format!("topic-{rank}"))
+    }
+
+    /// The latest publisher of a rank's topic, and its row.
+    pub fn publisher_of(&self, rank: usize) -> Option<(usize, &PublisherRecord)> {
+        self.publishers.rows().iter().enumerate().rfind(|it| it.1.topic.get() == rank as u64 + 1)
     }
 
     /// A hard link to one worker's socket, so that a sender knows whom it has reached.

@@ -1,6 +1,6 @@
-//! Real processes allocate, fill, send, forward, export, redeem, fork, hold and drop, while they
-//! are killed, stopped and restarted at random. It exits 0 only with no wrong byte, lost message,
-//! leak or hang.
+//! Real processes allocate, fill, send, forward, export, redeem, publish, fork, hold and drop, while
+//! they are killed, stopped and restarted at random. It exits 0 only with no wrong byte, lost
+//! message, leak or hang.
 //!
 //! The seed fixes the random numbers, but not the timing, so a failure may take a few runs to come
 //! again.

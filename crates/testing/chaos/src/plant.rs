@@ -9,6 +9,8 @@ pub enum Fault {
     ReuseEarly,
     /// The library never releases a borrower's hold.
     NeverRelease,
+    /// The library does not revoke the grants of a message that it takes back.
+    NeverRevoke,
     /// A connection loses its last message.
     LoseLast,
     /// A connection loses every message.
@@ -41,6 +43,18 @@ pub enum Fault {
     ExpireEarly,
     /// A living exporter's tokens are orphaned.
     OrphanTokens,
+    /// A topic changes payloads.
+    GarbleTopic,
+    /// A topic gives messages twice.
+    RepeatTopic,
+    /// A subscriber does not count what it has missed.
+    ForgetMissed,
+    /// A subscriber counts messages as missed that were never published.
+    InventMissed,
+    /// A subscriber has more than `keep` unread messages.
+    KeepMore,
+    /// A waiting subscriber never wakes.
+    MissTopicWake,
     /// Pages stay in memory after their holder has let go.
     KeepPages,
     /// A receiver never sees the end of its stream.
@@ -61,6 +75,7 @@ impl Fault {
         match self {
             Self::ReuseEarly => plant("reuse-early"),
             Self::NeverRelease => plant("never-release"),
+            Self::NeverRevoke => plant("never-revoke"),
             _ => {}
         }
         Ok(())
@@ -69,7 +84,7 @@ impl Fault {
     #[cfg(not(feature = "fault-injection"))]
     pub fn plant_in_library(self) -> Result<()> {
         anyhow::ensure!(
-            !matches!(self, Self::ReuseEarly | Self::NeverRelease),
+            !matches!(self, Self::ReuseEarly | Self::NeverRelease | Self::NeverRevoke),
             "this fault is inside the library; build with `--features fault-injection`"
         );
         Ok(())

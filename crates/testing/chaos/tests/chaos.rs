@@ -24,7 +24,8 @@ fn assert_passes(kills: u64, arguments: &str) -> String {
     let queues = ["the packet", "bounded", "unbounded"].map(|it| format!("messages through {it}"));
     let others = ["stops", "forks", "messages over", "forwards", "memory files"];
     let tokens = ["tokens redeemed", "of them by another worker"];
-    for words in queues.iter().map(String::as_str).chain(others).chain(tokens) {
+    let topics = ["received by subscribers", "missed between"];
+    for words in queues.iter().map(String::as_str).chain(others).chain(tokens).chain(topics) {
         assert!(count(&text, words) > 0, "no {words} in:\n{text}");
     }
     assert!(count(&text, "of them as copies") < count(&text, "tensors received") / 4, "{text}");
@@ -51,6 +52,7 @@ fn kills_on_the_host() {
     assert!(count(&text, "of them read after their sender was killed") > 0, "{text}");
     assert!(count(&text, "KiB of killed owners") > 0, "{text}");
     assert!(count(&text, "of them for what a killed worker's token") > 0, "{text}");
+    assert!(count(&text, "restarts of a publisher") > 0, "{text}");
     for fault in ["spent", "expired", "revoked", "orphaned"] {
         assert!(count(&text, &format!("refused as {fault}")) > 0, "{text}");
     }
@@ -175,6 +177,41 @@ fn a_token_that_expires_early_is_caught() {
 #[test]
 fn an_orphaned_token_of_a_living_exporter_is_caught() {
     assert_caught("orphan-tokens", &["a wrong refusal", "orphaned"]);
+}
+
+#[test]
+fn a_changed_message_of_a_topic_is_caught() {
+    assert_caught("garble-topic", &["from a topic: wrong bytes"]);
+}
+
+#[test]
+fn a_message_that_a_topic_repeats_is_caught() {
+    assert_caught("repeat-topic", &["a wrong order in a topic"]);
+}
+
+#[test]
+fn a_missed_message_that_is_not_counted_is_caught() {
+    assert_caught("forget-missed", &["a lost message", "went by"]);
+}
+
+#[test]
+fn a_count_of_missed_messages_that_is_too_high_is_caught() {
+    assert_caught("invent-missed", &["a wrong count of missed"]);
+}
+
+#[test]
+fn a_subscriber_with_too_many_unread_messages_is_caught() {
+    assert_caught("keep-more", &["too many unread"]);
+}
+
+#[test]
+fn a_subscriber_that_never_wakes_is_caught() {
+    assert_caught("miss-topic-wake", &["a hang: a subscriber"]);
+}
+
+#[test]
+fn a_grant_that_is_never_revoked_is_caught() {
+    assert_caught("never-revoke", &["a leak: nobody holds anything"]);
 }
 
 #[test]

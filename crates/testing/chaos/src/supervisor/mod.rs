@@ -219,13 +219,13 @@ impl Supervisor<'_> {
 
         let stage = self.next_stage();
         self.workers.retry(timeout, || delivery::check_arrivals(board))?;
-        self.wait_for_stage(stage, "empty the queues and end its tokens")?;
+        self.wait_for_stage(stage, "empty the queues and topics, and end its tokens")?;
         for queue in 0..QUEUES {
             self.lost_with_consumers += queue_delivery::check(board, queue, &self.dead)?;
         }
         queue_delivery::check_unread(board, &unread, then)?;
-        // That fault would fail here too, and it is there to test the next stage.
-        if self.settings.plant != Some(Fault::NeverRelease) {
+        // Those faults would fail here too, and they are there to test the next stage.
+        if !matches!(self.settings.plant, Some(Fault::NeverRelease | Fault::NeverRevoke)) {
             self.check_resident()?;
         }
 
@@ -310,6 +310,10 @@ impl Supervisor<'_> {
         line(tokens.revoked.get(), "refused as revoked");
         line(tokens.orphaned.get(), "refused as orphaned");
         line(tokens.timed_out.get(), "given up after a short timeout");
+        line(totals.topics.published.get(), "messages published");
+        line(totals.topics.received.get(), "received by subscribers");
+        line(totals.topics.missed.get(), "missed between those");
+        line(totals.topics.restarts.get(), "restarts of a publisher followed");
         line(totals.tensors.get(), "tensors received");
         line(totals.copied.get(), "of them as copies");
         line(totals.forwarded.get(), "forwards");

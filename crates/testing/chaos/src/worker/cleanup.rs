@@ -43,12 +43,13 @@ impl Worker {
         })?)
     }
 
-    /// Empties the queues, ends its tokens, and says on the board what this worker goes on holding.
+    /// Empties the queues and topics, ends its tokens, and says on the board what this worker keeps.
     pub(super) fn hold(&mut self) -> Result<()> {
         self.queue_ends.iter_mut().try_for_each(QueueEnds::stop_waiters)?;
         for queue in queueing::read_in_steps() {
             while self.dequeue(queue, Duration::ZERO)? {}
         }
+        self.settle_topics()?;
         self.end_tokens()?;
         forking::reap_children(WaitOptions::empty())?;
         for item in self.shared.held().iter().filter(|it| it.tensor.device().is_host()) {
@@ -83,6 +84,7 @@ impl Worker {
         std::mem::take(&mut self.outgoing).into_values().for_each(|it| it.close(&shared));
         // An end keeps its mappings, its probes and its pool for copies.
         self.queue_ends = None;
+        (self.publishing, self.subscribers) = Default::default();
         self.replace_exporter()?;
         self.redemptions = Redemptions::new(&shared)?;
         self.wait_for_readers()?;

@@ -11,10 +11,15 @@ use crate::queues::QUEUE_FILE;
 /// needed. Over 10,000 kills, the rest allows a leak of some 15 bytes a kill.
 const HEAP_ALLOWANCE: usize = 512 << 10;
 
-/// Threads that serve one connection or exporter, by the 15 bytes of their names that the kernel
-/// keeps.
-const CONNECTION_THREADS: [&str; 4] =
-    ["tensorlend-conn\n", "tensorlend-devi\n", "tensorlend-rout\n", "tensorlend-toke\n"];
+/// Threads that serve one connection, exporter or topic, by the 15 bytes of their names that the
+/// kernel keeps.
+const CONNECTION_THREADS: [&str; 5] = [
+    "tensorlend-conn\n",
+    "tensorlend-devi\n",
+    "tensorlend-rout\n",
+    "tensorlend-toke\n",
+    "tensorlend-topi\n",
+];
 
 const DEVICE_OBJECTS: [Object; 7] = [
     Object::DeviceBytes,

@@ -4,12 +4,14 @@ mod cleanup;
 mod exporting;
 mod footprint;
 mod forking;
+mod publishing;
 mod queue_ends;
 mod queueing;
 mod receiving;
 mod redeeming;
 mod sending;
 mod signal_timer;
+mod subscribing;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -22,17 +24,19 @@ use anyhow::{Result, anyhow};
 use fastrand::Rng;
 use rustix::process::{Signal, set_parent_process_death_signal};
 use tensorlend::channel::Error;
-use tensorlend::{Device, Listener, Pool};
+use tensorlend::{Device, Pool};
 
 use crate::board::{Activity, Board, Stage, WorkerState};
 use crate::messages::Item;
 use crate::plant::Fault;
 use crate::{POOL_NAME, Settings, WORKERS, target};
 use exporting::Exports;
+use publishing::Publishing;
 use queue_ends::QueueEnds;
 use redeeming::Redemptions;
 use sending::Outgoing;
 use signal_timer::SignalTimer;
+use subscribing::Subscribing;
 
 const MOST_HELD: usize = 24;
 
@@ -85,6 +89,8 @@ struct Worker {
     queue_ends: Option<QueueEnds>,
     exports: Exports,
     redemptions: Redemptions,
+    publishing: Option<Publishing>,
+    subscribers: Vec<Subscribing>,
 }
 
 pub fn run(settings: &Settings, number: u32, directory: &Path) -> Result<()> {
@@ -117,14 +123,14 @@ fn new_pool(device: Device) -> Result<Pool> {
 
 /// Takes over the socket of the rank's last worker. A child that was forked just before that one
 /// died has the socket until it first runs.
-fn listen(path: &Path) -> Result<Listener> {
+fn take_over<T>(bind: impl Fn() -> Result<T, Error>) -> Result<T> {
     for _ in 0..30_000 {
-        match tensorlend::listen(path) {
+        match bind() {
             Err(Error::CannotListen { .. }) => thread::sleep(Duration::from_millis(1)),
             outcome => return Ok(outcome?),
         }
     }
-    Ok(tensorlend::listen(path)?)
+    Ok(bind()?)
 }
 
 impl Worker {
@@ -140,6 +146,8 @@ impl Worker {
             queue_ends: None,
             exports: Exports::new(&shared)?,
             redemptions: Redemptions::new(&shared)?,
+            publishing: None,
+            subscribers: Vec::new(),
             shared,
         })
     }
@@ -147,7 +155,7 @@ impl Worker {
     fn work(&mut self) -> Result<()> {
         let shared = self.shared.clone();
         let (board, state) = (&shared.board, shared.state());
-        let listener = listen(&board.rank_path(shared.settings.rank))?;
+        let listener = take_over(|| tensorlend::listen(board.rank_path(shared.settings.rank)))?;
         fs::hard_link(listener.path(), board.worker_path(shared.number))?;
         let acceptor = shared.clone();
         thread::spawn(move || acceptor.report(acceptor.accept_all(&listener)));
@@ -181,7 +189,7 @@ impl Worker {
         if state.steps.get() + 1 == state.timer_step.get() {
             self.timer = Some(SignalTimer::start(state.timer_signal.get() as i32, &mut self.rng)?);
         }
-        match self.rng.u8(..250) {
+        match self.rng.u16(..300) {
             0..78 => self.send_some()?,
             78..138 => self.enqueue_some()?,
             138..180 => self.dequeue_some()?,
@@ -199,6 +207,10 @@ impl Worker {
             218..244 => self.redeem_some()?,
             244..247 => self.revoke_one()?,
             247 => self.replace_exporter()?,
+            248..268 => self.publish_some()?,
+            268 => self.close_publisher(),
+            269..279 => self.resubscribe()?,
+            279..297 => self.read_topics()?,
             _ => self.fork()?,
         }
         self.let_go(MOST_HELD)?;

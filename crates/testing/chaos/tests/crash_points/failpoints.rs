@@ -31,9 +31,24 @@ pub fn of_exporters() -> Vec<Step> {
     find(|file| is_of_tokens(file) && !file.ends_with("redeemer.rs"))
 }
 
+/// The failpoints that only a topic's subscriber has.
+pub fn of_subscribers() -> Vec<Step> {
+    find(|file| file.ends_with("subscription.rs"))
+}
+
+/// The other failpoints of topics.
+pub fn of_publishers() -> Vec<Step> {
+    find(|file| !file.ends_with("subscription.rs")).into_iter().filter(is_of_topics).collect()
+}
+
 /// The failpoints of everything else. A few names are in two lists.
 pub fn of_the_rest() -> Vec<Step> {
-    find(|file| !is_of_shared_queues(file) && !is_of_tokens(file))
+    let steps = find(|file| !is_of_shared_queues(file) && !is_of_tokens(file));
+    steps.into_iter().filter(|step| !is_of_topics(step)).collect()
+}
+
+fn is_of_topics(step: &Step) -> bool {
+    step.starts_with("topic's")
 }
 
 fn is_of_tokens(file: &Path) -> bool {

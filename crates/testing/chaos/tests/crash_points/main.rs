@@ -8,13 +8,21 @@ mod failpoints;
 mod hook;
 mod listening;
 mod owner;
+mod run;
 mod scenarios;
 mod shared_queue;
 mod tokens;
+mod topics;
 mod victim;
 mod way;
 mod witness;
 
 fn main() {
-    test_support::run(&[scenarios::TESTS, shared_queue::TESTS, tokens::TESTS, listening::TESTS]);
+    test_support::run(&[
+        scenarios::TESTS,
+        shared_queue::TESTS,
+        tokens::TESTS,
+        topics::TESTS,
+        listening::TESTS,
+    ]);
 }
