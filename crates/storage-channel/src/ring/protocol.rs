@@ -14,7 +14,8 @@ use storage_os::failpoint;
 
 use super::claims::{Claims, Counters, Words};
 
-const CELL_BYTES: usize = 56;
+/// loom tries every mix of old and new words in a cell, which would not end with seven of them.
+const CELL_BYTES: usize = if cfg!(all(test, loom)) { 16 } else { 56 };
 
 /// The cells that a record of `len` bytes takes.
 #[inline]

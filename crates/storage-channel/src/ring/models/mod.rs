@@ -68,22 +68,22 @@ fn no_waiter_is_missed(wakes: bool, sleeps: bool) {
 fn a_record_arrives_whole_and_after_its_tensors_bytes() {
     let writer = |memory: &Memory| {
         memory.touch_bytes();
-        memory.ring().write(START, &mut vec![7; 60]);
+        memory.ring().write(START, &mut vec![7; 20]);
     };
     let reader = |memory: &Memory| memory.peek(START).inspect(|_| memory.touch_bytes());
-    race(writer, reader, |(), record| assert!(record.is_none_or(|record| record == [7; 60])));
+    race(writer, reader, |(), record| assert!(record.is_none_or(|record| record == [7; 20])));
 }
 
 #[test]
 fn a_cell_is_written_again_only_after_it_was_read() {
     loom::model(|| {
         let memory = Arc::new(Memory::default());
-        let full = memory.ring().write(START, &mut vec![1; 60]);
+        let full = memory.ring().write(START, &mut vec![1; 20]);
         let theirs = memory.clone();
         let reader = thread::spawn(move || {
-            assert_eq!(theirs.peek(START).unwrap(), [1; 60]);
+            assert_eq!(theirs.peek(START).unwrap(), [1; 20]);
             theirs.touch_bytes();
-            let next = theirs.ring().consume(START, 60);
+            let next = theirs.ring().consume(START, 20);
             assert!(theirs.peek(next).is_none_or(|record| record == [2]), "a stale record");
         });
         if memory.ring().consumed() == full {

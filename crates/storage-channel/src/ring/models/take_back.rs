@@ -54,6 +54,8 @@ fn a_publisher_that_loses_the_race_reuses_the_cells_after_they_were_read() {
         has_won
     };
     race(subscriber, publisher, |one, other| assert_ne!(one, other));
+    // loom lets the publisher look after the subscriber's claim only if the subscriber starts.
+    race(publisher, subscriber, |one, other| assert_ne!(one, other));
 }
 
 #[test]
