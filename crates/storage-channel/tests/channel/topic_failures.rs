@@ -255,6 +255,7 @@ fn shrink_sockets() {
 
 fn a_socket_that_was_full_of_old_news_holds_nothing_up() {
     let (publisher, subscriber) = (publisher(1), start(report_each));
+    let lasting = numbered(&Pool::host(), KIB, 0);
     shrink_sockets();
     let deliver = |message: &Message| {
         publish(&publisher, message);
@@ -263,7 +264,7 @@ fn a_socket_that_was_full_of_old_news_holds_nothing_up() {
     // With one of these counts, the packets that say to forget the segments just fill the socket.
     for count in 4..10 {
         let old: Vec<_> = (0..count).map(in_new_segment).inspect(deliver).collect();
-        deliver(&numbered(&Pool::host(), KIB, 0));
+        deliver(&lasting);
         thread::sleep(SHORT);
         subscriber.stop();
         drop(old);
