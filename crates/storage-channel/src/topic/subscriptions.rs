@@ -53,7 +53,8 @@ impl Subscriptions {
 
     #[inline]
     fn open_state(&self) -> Result<MutexGuard<'_, State>> {
-        Some(lock(&self.state)).filter(|state| !state.is_closed).ok_or_else(|| Error::Closed)
+        let state = lock(&self.state);
+        if state.is_closed { Err(Error::Closed) } else { Ok(state) }
     }
 
     fn announce(&self) {

@@ -59,7 +59,7 @@ fn a_publisher_serves_a_subscriber_of_version_1() {
     for payload in ["a", "b", "c"] {
         publisher.publish(&Message::new(payload, [])).unwrap();
     }
-    assert_eq!([ROLE, WRITTEN, SKIPPED].map(|at| word(&ring, at)), [1 << 32 | 0x102, 3, 0]);
+    assert_eq!([ROLE, WRITTEN, SKIPPED].map(|at| word(&ring, at)), [1 << 32 | 0x102, after(3), 0]);
     assert_eq!(CLAIMS.map(|at| word(&ring, at)), [after(1), after(2)]);
     assert!(record(2, b'c').iter().all(|&(at, expected)| word(&ring, at) == expected));
 
@@ -77,8 +77,13 @@ fn a_subscriber_reads_a_publisher_of_version_1() {
     let link = Link(net::accept(&listener).unwrap());
     assert_eq!(word(&link.recv().1.remove(0).into(), ROLE), 0x101);
 
-    let header =
-        [(ROLE, 1 << 32 | 0x102), (JOINED, 1), (WRITTEN, 2), (SKIPPED, 5), (CLAIMS[0], after(1))];
+    let header = [
+        (ROLE, 1 << 32 | 0x102),
+        (JOINED, 1),
+        (WRITTEN, after(2)),
+        (SKIPPED, 5),
+        (CLAIMS[0], after(1)),
+    ];
     let ring = ring_with(&[&header[..], &record(0, b'a'), &record(1, b'b')].concat());
     link.send(HELLO, &[ring.try_clone().unwrap().into()]);
     assert_eq!(subscriber.recv_timeout(LONG).unwrap().payload, b"b");
