@@ -66,6 +66,14 @@ class _Process:
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         raise Error(f"the writer process {how}")
 
+    def entrust(self, path: str, error: Exception) -> bool:
+        """Have the writer print a failure if this process is killed, and say whether it will."""
+        try:
+            self.call(self.connection.send, [os.fsencode(path), os.fsencode(str(error))])
+        except Exception:
+            return False
+        return self.process.poll() is None
+
     def close(self) -> None:
         with contextlib.suppress(ClosedError):
             self.connection.send(None)
@@ -81,11 +89,12 @@ class _Future(futures.Future[None]):
         self._path, self._unseen = path, list[BaseException]()
         self.set_running_or_notify_cancel()
 
-    def finish(self, error: BaseException | None) -> None:
+    def finish(self, error: BaseException | None, is_reported: bool) -> None:
         if error is None:
             self.set_result(None)
         else:
-            self._unseen.append(error)
+            if not is_reported:
+                self._unseen.append(error)
             self.set_exception(error)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
@@ -157,7 +166,7 @@ class _Saves:
         future: _Future,
         is_sent: threading.Event,
     ) -> None:
-        claim = None
+        claim, is_reported = None, False
         with self._using_writer:
             try:
                 if self._writer is None or self._writer.process.poll() is not None:
@@ -176,10 +185,13 @@ class _Saves:
                 error = _writer.failure_to_write(path, failure.with_traceback(None), claim)
                 if claim is not None:
                     claim.remove()
+                # Without a writer, nobody else would tell of the failure after a kill.
+                if is_reported := not (self._writer and self._writer.entrust(path, error)):
+                    _writer.report(path, error)
             finally:
                 tensors.clear()
                 is_sent.set()
-        future.finish(error)
+        future.finish(error, is_reported)
 
     def finish(self) -> None:
         """Wait for the last save and its callbacks, report a failure, and end the writer."""

@@ -2,8 +2,9 @@
 
 A save is two messages. The first names its claim before the trainer makes that, so that no kill
 leaves one behind. The second has the path, the tensors and the metadata, and is answered with
-`None` or a pickled error. A message of `None` says that the trainer is exiting, and reports
-failures itself.
+`None` or a pickled error. If the trainer cannot hand a save over, it sends a list of the path and
+the reason, for the writer to report in case the trainer is killed. A message of `None` says that
+the trainer is exiting, and reports failures itself.
 """
 
 import contextlib
@@ -27,7 +28,7 @@ def failure_to_write(path: str, error: Exception, claim: _claims.Claim | None) -
     return os_error(error.errno, reason.replace(f"/{os.path.basename(claim.folder)}", ""))
 
 
-def report(path: str, error: BaseException) -> None:
+def report(path: str, error: object) -> None:
     with contextlib.suppress(OSError, ValueError):
         print(f"tensorlend: save_async did not save {path}: {error}", file=sys.stderr, flush=True)
 
@@ -73,11 +74,15 @@ def main() -> None:
     descriptor = int(sys.argv[1])
     trainer = _native.open_connection(descriptor)
     os.close(descriptor)
-    claim = unreported = None
+    claim = None
+    unreported: tuple[str, object] | None = None
     with contextlib.suppress(ClosedError):
         while (request := trainer.recv()) is not None:
             if isinstance(request, bytes):
                 claim = _claims.Claim(os.fsdecode(request))
+                continue
+            if isinstance(request, list):
+                unreported = os.fsdecode(request[0]), os.fsdecode(request[1])
                 continue
             assert claim is not None
             error = _write(path := os.fsdecode(request[0]), claim, *request[1:])

@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import stat
+import sys
 import threading
 from pathlib import Path
 
@@ -166,6 +167,30 @@ def test_a_failure_that_nobody_asks_for_is_printed_once(ending, path, capfd):
     pid = pids.get()
     wait_until(lambda: has_ended(pid))
     assert capfd.readouterr().err.count(f"save_async did not save {path}: ") == 1
+
+
+@pytest.mark.parametrize("is_killed", [True, False])
+@pytest.mark.parametrize("fault", ["no folder", "no writer", "killed writer"])
+def test_a_failure_that_only_the_trainer_knows_is_printed_once(fault, is_killed, path, capfd):
+    pids = multiprocessing.SimpleQueue()
+    target = path / "absent" if fault == "no folder" else path
+
+    def train():
+        if fault == "no writer":
+            sys.executable = str(path / "python")
+        elif fault == "killed writer":
+            signal_the_writer_at(0, signal.SIGKILL)
+        future = tlt.save_async(state(1), target)
+        if fault == "killed writer":
+            concurrent.futures.wait([future], TIMEOUT)
+        pids.put(saves._writer and writer_pid())
+        if is_killed:
+            die()
+
+    run_in_child(train, exitcode=KILLED if is_killed else 0)
+    pid = pids.get()
+    wait_until(lambda: pid is None or has_ended(pid))
+    assert capfd.readouterr().err.count(f"save_async did not save {target}: ") == 1
 
 
 def test_an_interpreter_waits_at_exit_and_can_save_from_an_exit_handler(tmp_path):
