@@ -188,6 +188,20 @@ def test_anything_else_is_refused_by_name_before_a_byte_is_written(save, tmp_pat
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.parametrize("save", [tlt.save_state, tlt.save_async])
+@isolated
+def test_a_tensor_whose_storage_is_freed_is_refused_and_left_alone(save, tmp_path):
+    for nbytes in (0, 8):
+        whole = torch.ones(100, 100)
+        views = whole.t(), whole[:, 1], whole
+        whole.untyped_storage().resize_(nbytes)
+        for view in views:
+            with pytest.raises(tl.UnsupportedError, match=r"state\['w'\]: .*freed"):
+                save({"w": view}, tmp_path / "state")
+        assert whole.untyped_storage().nbytes() == nbytes
+    assert not os.listdir(tmp_path)
+
+
 def test_a_plain_checkpoint_loads_as_a_dict_that_can_be_saved_again(tmp_path):
     tlt.save({"bias": torch.ones(2)}, tmp_path / "model.safetensors", {"step": "1"})
     loaded = tlt.load_state(tmp_path)

@@ -57,6 +57,7 @@ def view(**changes):
         (view(dtype="qint8"), "has the view"),
         (view(dtype="load"), "lacks the dtype"),
         ({"type": "ndarray", "entry": "w", "dtype": "|O8", "shape": [2]}, "of the dtype"),
+        ({"type": "numpy_scalar", "dtype": "<U1", "hex": "ffffffff"}, ""),
         ({"type": "dict", "items": ["a", 1, "a", 2]}, "repeated"),
         ({"type": "dict", "items": ["a"]}, "without a value"),
         (10**30, "over 64 bits"),

@@ -47,7 +47,7 @@ def decode(path: object, tensors: Mapping[str, Tensor], metadata: Mapping[str, s
     except Error:
         raise
     # torch and NumPy refuse some descriptions themselves, each with an error of its choice.
-    except (ValueError, TypeError, RuntimeError, OverflowError, IndexError) as error:
+    except (ValueError, TypeError, RuntimeError, OverflowError, IndexError, SystemError) as error:
         reason = str(error).partition("\n")[0]
         raise CheckpointFormatError(f"{path} has a malformed state: {reason:.300}") from None
 

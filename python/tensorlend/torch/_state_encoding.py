@@ -14,7 +14,7 @@ from .._errors import LimitError, UnsupportedError
 from .._native import Tensor
 from . import _state_format as spec
 from ._devices import can_lend
-from ._state_entries import NAMED_DTYPES, Entries, Record
+from ._state_entries import NAMED_DTYPES, Entries, Record, exceeds_storage
 
 # The keys and positions that lead to a value.
 Place = tuple[object, ...]
@@ -129,6 +129,9 @@ class _Encoder:
             _refuse(place, f"a {kind} tensor is not supported")
         record: Record = {"type": "tensor"}
         if tensor.layout is torch.strided:
+            # FSDP leaves such tensors. torch would grow the storage, or read past its end.
+            if exceeds_storage(tensor):
+                _refuse(place, "the tensor's storage has been freed or shrunk")
             self.entries.add_torch(_name(place), tensor, record)
         elif tensor.layout is torch.sparse_coo:
             # This is the momentum that SGD keeps for a sparse embedding.

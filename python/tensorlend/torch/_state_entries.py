@@ -25,11 +25,16 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
     return start * size, (start + reach(tensor.shape, tensor.stride())) * size
 
 
+def exceeds_storage(tensor: torch.Tensor) -> bool:
+    return tensor.numel() > 0 and _span(tensor)[1] > tensor.untyped_storage().nbytes()
+
+
 def _is_storable(tensor: torch.Tensor) -> bool:
     return name_of(tensor.dtype) in NAMED_DTYPES and not (tensor.is_conj() or tensor.is_neg())
 
 
-def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
+def layout_of(tensor: torch.Tensor) -> tuple[object, ...]:
+    """Give all that decides which values a view finds in its storage."""
     signs = tensor.is_conj(), tensor.is_neg()
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), signs
 
@@ -83,7 +88,7 @@ class Entries:
 
     def _place(self, sharers: list[tuple[str, torch.Tensor, Record]]) -> None:
         name, first, _ = sharers[0]
-        is_one_view = all(_layout(tensor) == _layout(first) for _, tensor, _ in sharers[1:])
+        is_one_view = all(layout_of(tensor) == layout_of(first) for _, tensor, _ in sharers[1:])
         # A view with gaps is stored without them, and one without keeps its strides.
         has_gaps = first.numel() < reach(first.shape, first.stride())
         if is_one_view and _is_storable(first) and (first.is_contiguous() or has_gaps):
@@ -96,7 +101,7 @@ class Entries:
         start -= start % max(tensor.element_size() for _, tensor, _ in sharers)
         for (own_name, whole, _), span in zip(sharers, spans, strict=True):
             if span == (start, end) and whole.is_contiguous() and _is_storable(whole):
-                entry, layout = self.add(own_name, whole), _layout(whole)
+                entry, layout = self.add(own_name, whole), layout_of(whole)
                 break
         else:
             raw = torch.empty(0, dtype=torch.uint8, device=first.device)
@@ -105,5 +110,5 @@ class Entries:
             entry, layout = self.add(f"{name}#storage", raw), ()
         for _, tensor, record in sharers:
             record["entry"] = entry
-            if _layout(tensor) != layout:
+            if layout_of(tensor) != layout:
                 record["view"] = _view(tensor, start)
