@@ -145,6 +145,28 @@ def test_dtype_and_slices_apply_as_they_do_to_safetensors(saved):
             tlt.load(path, **options)
 
 
+def test_a_conjugate_is_not_taken_for_a_tie(saved):
+    waves = torch.tensor([1 + 2j, 3 + 4j])
+    whole = {"a": waves, "b": waves.conj()}
+    assert_same(dict(tlt.load(saved(whole), names=list(whole))), whole)
+
+
+def test_a_load_without_torch_names_the_one_that_reads_the_file(saved, tmp_path):
+    for path in (saved({"w": torch.ones(1)}), tmp_path):
+        with pytest.raises(tl.CheckpointFormatError, match=r"with tensorlend\.torch\.load"):
+            tl.load(path)
+
+
+@pytest.mark.parametrize("load", [tlt.load, tlt.load_state])
+def test_a_folder_cloned_without_git_lfs_is_refused_with_that_cause(load, tmp_path):
+    pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:24\nsize 5\n"
+    (tmp_path / "a.bin").write_text(pointer)
+    for _ in ("one file", "an index"):
+        with pytest.raises(tl.CheckpointFormatError, match=r"a\.bin.*Git LFS pointer"):
+            load(tmp_path)
+        (tmp_path / "pytorch_model.bin.index.json").write_text('{"weight_map": {"w": "a.bin"}}')
+
+
 def test_shards_load_by_their_index_or_their_folder(saved, tmp_path):
     whole, index = weights(), tmp_path / "pytorch_model.bin.index.json"
     shards = {"a.bin": [*whole][:2], "b.bin": [*whole][2:]}

@@ -39,8 +39,8 @@ pub(crate) fn find(folder: &Path) -> Result<Vec<PathBuf>> {
         ([], [_], _) => return Ok(files),
         ([], [], _) => match [".bin", ".pt", ".pth", ".ckpt"].map(ending).concat().first() {
             Some(other) => format!(
-                "it has no safetensors file; if torch.save wrote {}, convert that with \
-                 safetensors.torch.save_file",
+                "it has no safetensors file; if torch.save wrote {}, read that with \
+                 tensorlend.torch.load, or convert it with safetensors.torch.save_file",
                 name_of(other)
             ),
             None => "it has no *.safetensors or *.safetensors.index.json".into(),

@@ -9,11 +9,12 @@ pub(crate) fn describe(start: &[u8]) -> &'static str {
     match start {
         [] => "it is empty",
         [b'P', b'K', 3, 4, ..] => {
-            "it is a zip archive, as torch.save writes; convert it with safetensors.torch.save_file"
+            "it is a zip archive, as torch.save writes; read it with tensorlend.torch.load, or \
+             convert it with safetensors.torch.save_file"
         }
         [0x80, 2..=5, ..] => {
-            "it is a pickle, as an old torch.save writes; convert it with \
-             safetensors.torch.save_file"
+            "it is a pickle, as an old torch.save writes; read it with tensorlend.torch.load, or \
+             convert it with safetensors.torch.save_file"
         }
         [b'G', b'G', b'U', b'F', ..] => "it is a GGUF file",
         [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => "it is a NumPy array",

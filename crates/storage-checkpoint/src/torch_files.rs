@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::source::Source;
-use crate::{Error, Result, folder, index};
+use crate::{Error, Result, folder, index, inspect};
 
 /// The names that transformers and diffusers look for, in their order.
 const STANDARD_NAMES: [&str; 4] = [
@@ -22,12 +22,13 @@ const FILE_ENDINGS: [&str; 4] = [".bin", ".pt", ".pth", ".ckpt"];
 #[doc(hidden)]
 pub fn torch_files(path: &Path) -> Result<BTreeMap<PathBuf, Vec<String>>> {
     let mut files = BTreeMap::<_, Vec<_>>::new();
-    let Some(path) = (if path.is_dir() { in_folder(path)? } else { Some(path.into()) }) else {
+    let is_folder = path.is_dir();
+    let Some(path) = (if is_folder { in_folder(path)? } else { Some(path.into()) }) else {
         return Ok(files);
     };
     let source = Source::open(&path)?;
     if is_torchs(&source)? {
-        files.insert(path, Vec::new());
+        files.insert(path.clone(), Vec::new());
     } else if is_not_safetensors(&source) && index::looks_like_index(&source)? {
         for (name, file) in index::read(&source)?.files {
             let shard = path.parent().unwrap_or(Path::new("")).join(file);
@@ -40,6 +41,10 @@ pub fn torch_files(path: &Path) -> Result<BTreeMap<PathBuf, Vec<String>>> {
         if !files.keys().any(may_be_torchs) {
             files.clear();
         }
+    }
+    if is_folder && files.is_empty() {
+        // The folder's own error would hide what the file is instead, such as a Git LFS pointer.
+        inspect(&path)?;
     }
     Ok(files)
 }

@@ -9,7 +9,7 @@ from .. import _native
 from .._checkpoints import Checkpoint, Path, Slices
 from .._errors import CheckpointFormatError, InvalidError, UnsupportedError
 from ._aliases import with_signs
-from ._state_entries import NAMED_DTYPES
+from ._state_entries import NAMED_DTYPES, layout_of
 from ._state_format import DTYPES, name_of, reach
 from ._torch_archive import Archive, Destination, Entry
 
@@ -188,7 +188,7 @@ class _Plan:
         """Slice and convert a tensor in memory, where its read could not."""
         if name in self.slices:
             tensor = _slice(name, tensor, self.slices[name])
-        key = storage, tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+        key = storage, layout_of(tensor)
         if key not in self._copies:
             copy = self._into.empty(tensor.shape, _converted(tensor.dtype, self._dtype))
             self._copies[key] = copy.copy_(tensor)
