@@ -88,7 +88,7 @@ def main() -> None:
             error = _write(path := os.fsdecode(request[0]), claim, *request[1:])
             # The answer tells the trainer that the snapshot's memory is free.
             del request
-            unreported = error and (path, error)
+            unreported = (path, error) if error else None
             with contextlib.suppress(ClosedError):
                 trainer.send(error and pickle.dumps(error))
         return
