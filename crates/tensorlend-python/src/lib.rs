@@ -24,6 +24,7 @@ pub(crate) mod stats;
 pub(crate) mod tensor;
 pub(crate) mod torch_calls;
 pub(crate) mod torch_files;
+pub(crate) mod views;
 
 use pyo3::prelude::*;
 
@@ -85,6 +86,8 @@ mod native {
     use crate::torch_calls::{empty_stack, empty_torch, find_or_move, lent_copy, to_torch};
     #[pymodule_export]
     use crate::torch_files::torch_files;
+    #[pymodule_export]
+    use crate::views::copy_on_write;
 
     /// Runs the command line, and returns its exit status. `relaunch` is the command by which it
     /// can start copies of itself.

@@ -7,6 +7,7 @@
 import torch as _torch  # noqa: F401
 
 from .._checkpoints import save
+from ._assign import assign
 from ._checkpoints import attach, load
 from ._devices import record_stream
 from ._install import install, uninstall
@@ -19,6 +20,7 @@ from ._vendors import bind
 __all__ = [
     "DataLoader",
     "as_tensor",
+    "assign",
     "attach",
     "bind",
     "empty",

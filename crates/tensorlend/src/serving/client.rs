@@ -129,7 +129,8 @@ impl Attacher {
     }
 }
 
-fn make_private(tensors: &mut [Tensor]) -> Result<()> {
+/// Replaces each frozen host tensor by a writable view, whose writes no other view sees.
+pub fn make_private(tensors: &mut [Tensor]) -> storage_core::Result<()> {
     let is_frozen_host =
         |it: &&mut Tensor| it.device().is_host() && it.storage().sharing() == Sharing::Frozen;
     let chosen: Vec<_> = tensors.iter_mut().filter(is_frozen_host).collect();

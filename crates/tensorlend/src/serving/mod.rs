@@ -22,3 +22,9 @@ mod status;
 pub use client::{Attached, Attacher, attach};
 pub use server::{Server, serve};
 pub use status::{Status, TensorInfo};
+
+/// What the Python package uses beyond the public API. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use super::client::make_private;
+}

@@ -1,0 +1,181 @@
+"""`assign`."""
+
+import pytest
+import torch
+from torch import nn
+
+import tensorlend as tl
+import tensorlend.torch as tlt
+from support import child, wait_until
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm = nn.Embedding(8, 4), nn.BatchNorm1d(4)
+        self.head = nn.Linear(4, 8, bias=False)
+        self.head.weight = self.table.weight
+        self.norm.bias.requires_grad_(False)
+        self.register_buffer("scale", torch.full((1,), 2.0, device="cpu"), persistent=False)
+        self.eval()
+
+    def forward(self, ids):
+        return self.head(self.norm(self.table(ids))) * self.scale
+
+
+IDS = torch.tensor([1, 5])
+
+
+def build(device, kind=Tied, *args):
+    with torch.device(device):
+        return kind(*args)
+
+
+def fingerprint(model):
+    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]
+    return [(name, id(it), it.data_ptr(), it.dtype, it._version) for name, it in tensors]
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+@pytest.mark.parametrize("absent", [None, "head.weight", "table.weight"])
+def test_a_model_takes_loaded_weights_and_keeps_ties_and_unsaved_buffers(device, absent, tmp_path):
+    source, model = Tied(), build(device)
+    tlt.save(source.state_dict() | {"extra": torch.ones(1)}, tmp_path / "m")
+    weights, scale = tlt.load(tmp_path / "m"), model.scale
+    weights.pop(absent, None)
+    model.table.weight.note = "kept"
+    assert tlt.assign(model, weights) == ["extra"]
+    assert torch.equal(model(IDS), source(IDS))
+    assert model.head.weight is model.table.weight and model.head.weight.note == "kept"
+    assert model.scale is scale and list(model.state_dict()) == list(source.state_dict())
+    assert [it.requires_grad for it in model.parameters()] == [True, True, False]
+    addresses = {it.data_ptr() for it in weights.values()}
+    assert all(it.data_ptr() in addresses for it in model.state_dict().values())
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+@pytest.mark.parametrize(
+    ("change", "error", "text"),
+    [
+        ({"norm.running_var": None, "x": 1}, tl.InvalidError, r"norm.running_var \(unused: x\)"),
+        ({"table.weight": None, "head.weight": None}, tl.InvalidError, r"missing: \w+\.weight$"),
+        ({"norm.bias": torch.ones(5)}, tl.InvalidError, r"norm.bias has shape \[5\], not \[4\]"),
+        ({"norm.bias": torch.ones(4, device="meta")}, tl.InvalidError, "norm.bias is on meta"),
+        ({"norm.weight": torch.ones(4).int()}, tl.InvalidError, "norm.weight is torch.int32"),
+        ({"head.weight": torch.ones(8, 4)}, tl.InvalidError, "are tied, but their weights differ"),
+        ({"norm.bias": [0.0] * 4}, tl.UnsupportedError, "norm.bias is a list"),
+    ],
+)
+def test_weights_that_do_not_fit_are_named_and_change_nothing(device, change, error, text):
+    model, weights = build(device), Tied().state_dict() | change
+    before = fingerprint(model)
+    with pytest.raises(error, match=text):
+        tlt.assign(model, {name: it for name, it in weights.items() if it is not None})
+    assert fingerprint(model) == before
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_a_failure_halfway_is_undone(device):
+    def refuse(module, name, buffer):
+        if name == "running_var" and buffer.dtype == torch.float64:
+            raise KeyboardInterrupt
+
+    model, weights = build(device), Tied().double().state_dict()
+    before = fingerprint(model)
+    hook = nn.modules.module.register_module_buffer_registration_hook(refuse)
+    with hook, pytest.raises(KeyboardInterrupt):
+        tlt.assign(model, weights)
+    assert fingerprint(model) == before
+
+
+def test_what_is_not_saved_and_on_meta_is_named_unless_the_weights_have_it():
+    model = build("meta")
+    model.scale, model.norm.mask = model.scale.to("meta"), torch.ones(1, device="meta")
+    with pytest.raises(tl.InvalidError, match=r"still on meta: scale, norm\.mask"):
+        tlt.assign(model, Tied().state_dict())
+    tlt.assign(model, Tied().state_dict() | dict.fromkeys(["scale", "norm.mask"], torch.ones(1)))
+    assert model(IDS).is_cpu and "scale" not in model.state_dict()
+
+
+def send_versions(end):
+    pool = tl.Pool()
+    for version in range(3):
+        weights = tlt.share(Tied(), pool=pool).state_dict()
+        weights["table.weight"].fill_(version)
+        end.send(weights)
+        size = pool.stats()["live_bytes"]
+        del weights
+        end.recv()
+        wait_until(lambda size=size: pool.stats()["lent_bytes"] <= size)
+    end.send("one version is held")
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_each_new_version_lets_go_of_the_one_before(device, mode, pipe):
+    (here, there), model = pipe, build(device)
+    with child(send_versions, there):
+        for version in range(3):
+            with mode():
+                tlt.assign(model, here.recv())
+            assert tlt.is_lent(model.head.weight) and (model.head.weight == version).all()
+            model(IDS).sum().backward()
+            here.send("next")
+        assert here.recv() == "one version is held"
+
+
+def test_an_optimizer_keeps_its_parameters_and_a_stale_backward_pass_fails():
+    model, weights = nn.Linear(1, 1, bias=False), {"weight": torch.tensor([[3.0]])}
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    stale = model.weight.square().sum()
+    tlt.assign(model, weights)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+    model(torch.ones(1)).backward()
+    optimizer.step()
+    assert weights["weight"].item() == 2
+    tlt.assign(model, {"weight": torch.ones(1, 1).bfloat16()})
+    assert (model.weight.dtype, model.weight.grad) == (torch.bfloat16, None)
+
+
+def test_parameters_over_the_same_memory_count_as_tied():
+    model = build("meta")
+    model.head.weight = nn.Parameter(model.table.weight.data)
+    weights = Tied().state_dict()
+    del weights["head.weight"]
+    tlt.assign(model, weights)
+    assert model.head.weight.data_ptr() == model.table.weight.data_ptr() != 0
+
+
+class Counting(nn.Linear):
+    def get_extra_state(self):
+        return vars(self).get("count")
+
+    def set_extra_state(self, count):
+        self.count = count
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "kind",
+    [
+        lambda: nn.GRU(2, 2),
+        lambda: nn.utils.weight_norm(nn.Linear(2, 2)),
+        lambda: nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)),
+        lambda: nn.Sequential(*[nn.Linear(2, 2)] * 2),
+    ],
+    ids=["recurrent", "weight norm", "parametrized", "a module used twice"],
+)
+def test_modules_that_derive_or_cache_their_weights_use_the_new_ones(kind):
+    model, x = build("meta", kind), torch.ones(1, 2)
+    for source in kind(), kind():
+        assert tlt.assign(model, source.state_dict()) == []
+        assert torch.equal(model(x)[0], source(x)[0])
+
+
+def test_extra_state_is_set_or_missed():
+    model = Counting(1, 1)
+    with pytest.raises(tl.InvalidError, match="missing: _extra_state"):
+        tlt.assign(model, nn.Linear(1, 1).state_dict())
+    tlt.assign(model, nn.Linear(1, 1).state_dict() | {"_extra_state": 5})
+    assert model.count == 5
