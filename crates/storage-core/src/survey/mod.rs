@@ -85,6 +85,18 @@ pub fn survey() -> Result<Vec<SegmentReport>> {
     Ok(new.chain(old).collect())
 }
 
+/// Opens each memfd called `name` that [`survey`] could see, and gives it to `visit` with the id and
+/// the program of its process.
+pub fn visit_memfds(name: &str, mut visit: impl FnMut(u32, String, File)) -> Result<()> {
+    for process in processes::all().map_err(|cause| Error::os("reading /proc", cause))? {
+        let named = process.memfds.iter().filter(|(_, memfd)| memfd.name == name);
+        for file in named.filter_map(|(file, _)| process.open(*file)) {
+            visit(process.pid, process.command(), file);
+        }
+    }
+    Ok(())
+}
+
 /// A process, and what is read of it at most once.
 struct Watched {
     process: Process,

@@ -1,4 +1,4 @@
-//! Writes a server's attaches to standard error.
+//! Writes a server's attaches and reloads to standard error.
 //!
 //! A script may never read that pipe. So a thread of its own does the writing, and lines that would
 //! have to wait are counted and dropped.

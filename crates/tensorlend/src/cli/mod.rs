@@ -35,11 +35,11 @@ enum Command {
     Demo(demo::Arguments),
     /// Report what works on this machine, and what to do about the rest
     Doctor(doctor::Arguments),
-    /// Load a checkpoint once, and lend it to every process that attaches
+    /// Load a checkpoint once, and lend it to every process that attaches; SIGHUP reloads it
     Serve(serve::Arguments),
     /// List a checkpoint's tensors, or a running server's with its clients and memory
     Inspect(inspect::Arguments),
-    /// List the segments that this user can see, with their sizes, owners and holders
+    /// List the segments that this user can see, with their sizes, owners and holders, and the servers
     Ps(ps::Arguments),
     #[command(name = worker::SUBCOMMAND, hide = true)]
     Worker,
@@ -51,7 +51,7 @@ enum Command {
 /// `args` starts with the program's name, as [`std::env::args_os`] does. `relaunch` is the program
 /// and leading arguments that reach this function in a new process, such as `["python3", "-m",
 /// "tensorlend"]`. `demo` and `doctor` start their worker processes that way. `serve` takes over
-/// SIGINT and SIGTERM, and returns after either.
+/// SIGHUP, SIGINT and SIGTERM, and returns after either of the last two or when its terminal closes.
 pub fn run(
     args: impl IntoIterator<Item = impl Into<OsString>>,
     relaunch: impl IntoIterator<Item = impl Into<OsString>>,

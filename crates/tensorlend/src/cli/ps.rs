@@ -1,4 +1,4 @@
-//! `tensorlend ps`: the segments that this user can see, as a table or as JSON.
+//! `tensorlend ps`: the segments and servers that this user can see, as a table or as JSON.
 
 use std::cmp::Reverse;
 use std::io::{BufWriter, Write};
@@ -9,6 +9,7 @@ use storage_core::internal::{ProcessReport, SegmentReport, survey};
 
 use super::table::{self, printable};
 use super::units::{self, count};
+use crate::serving::notice::Notice;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -20,6 +21,19 @@ pub(super) struct Arguments {
 #[derive(Serialize)]
 struct Listing {
     segments: Vec<Segment>,
+    servers: Vec<Server>,
+}
+
+#[derive(Serialize)]
+struct Server {
+    pid: u32,
+    command: String,
+    socket: String,
+    checkpoint: Option<String>,
+    tensors: usize,
+    bytes: usize,
+    stop: Option<String>,
+    reload_error: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -49,7 +63,8 @@ struct Process {
 pub(super) fn run(Arguments { json }: &Arguments, out: &mut dyn Write) -> Result<()> {
     let mut segments: Vec<_> = survey()?.into_iter().map(Segment::from).collect();
     segments.sort_by_key(|it| (Reverse(it.resident_bytes), it.id));
-    let (listing, mut out) = (Listing { segments }, BufWriter::new(out));
+    let servers = Notice::find_all()?.into_iter().map(Server::from).collect();
+    let (listing, mut out) = (Listing { segments, servers }, BufWriter::new(out));
     match json {
         true => writeln!(out, "{}", serde_json::to_string_pretty(&listing)?)?,
         false => listing.print(&mut out)?,
@@ -80,6 +95,14 @@ impl From<SegmentReport> for Segment {
     }
 }
 
+impl From<(u32, String, Notice)> for Server {
+    fn from((pid, command, notice): (u32, String, Notice)) -> Self {
+        let Notice { socket, checkpoint, tensors, bytes, is_dedicated, reload_error } = notice;
+        let stop = is_dedicated.then(|| format!("kill {pid}"));
+        Self { pid, command, socket, checkpoint, tensors, bytes, stop, reload_error }
+    }
+}
+
 impl Listing {
     fn print(&self, out: &mut impl Write) -> Result<()> {
         let titles = ["SEGMENT", "DEVICE", "POOL", "SIZE", "RESIDENT", "HELD", "OWNER", "HOLDERS"];
@@ -93,7 +116,37 @@ impl Listing {
         let resident = total(|it| Some(it.resident_bytes), |it| it.resident_is_exact);
         let held = total(|it| it.held_bytes, |it| it.held_bytes.is_some());
         let segments = count(self.segments.len(), "segment");
-        Ok(writeln!(out, "\n{segments}, {resident} resident, {held} held")?)
+        writeln!(out, "\n{segments}, {resident} resident, {held} held")?;
+        self.print_servers(out)
+    }
+
+    fn print_servers(&self, out: &mut impl Write) -> Result<()> {
+        if self.servers.is_empty() {
+            return Ok(());
+        }
+        let mut lines = vec![["SERVER", "SOCKET", "WEIGHTS", "SIZE", "TO STOP"].map(String::from)];
+        lines.extend(self.servers.iter().map(Server::cells));
+        writeln!(out)?;
+        table::print(&lines, out)?;
+        for Server { pid, reload_error, .. } in &self.servers {
+            if let Some(why) = reload_error {
+                writeln!(out, "server {pid} could not reload: {}", printable(why))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Server {
+    fn cells(&self) -> [String; 5] {
+        [
+            &format!("{} {}", self.pid, self.command),
+            &self.socket,
+            self.checkpoint.as_deref().unwrap_or("(from memory)"),
+            &units::size(self.bytes),
+            self.stop.as_deref().unwrap_or("close it in its program"),
+        ]
+        .map(printable)
     }
 }
 

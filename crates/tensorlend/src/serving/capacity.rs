@@ -3,7 +3,7 @@
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use storage_channel::{Error, Listener};
 use storage_os::Backoff;
 
@@ -17,9 +17,15 @@ fn limit() -> usize {
     getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize)
 }
 
+/// Takes all the descriptors that the process may have, since each attach in progress needs a few.
+pub fn raise_descriptor_limit() {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
 /// Caps the backlog, because each waiting client has a descriptor in flight. Over the limit on
 /// those, the kernel would refuse the replies that let the backlog drain.
-pub(crate) fn shorten_backlog(listener: &Listener) {
+pub fn shorten_backlog(listener: &Listener) {
     if let Ok(socket) = listener.poll_fd() {
         let _ = rustix::net::listen(socket, (limit() / 4).min(LONGEST_BACKLOG) as i32);
     }

@@ -1,4 +1,4 @@
-//! Loading a checkpoint once, and lending it to every process that attaches.
+//! Lending one copy of a checkpoint, or of tensors from memory, to every process that attaches.
 //!
 //! ```
 //! # use tensorlend::{Pool, Tensor};
@@ -13,18 +13,25 @@
 //! # Ok::<(), tensorlend::Error>(())
 //! ```
 
-pub(crate) mod capacity;
+mod capacity;
 mod client;
+pub(crate) mod notice;
 mod protocol;
 mod server;
+mod service;
+mod snapshot;
 mod status;
 
 pub use client::{Attached, Attacher, attach};
 pub use server::{Server, serve};
+pub use snapshot::snapshot;
 pub use status::{Status, TensorInfo};
 
 /// What the Python package uses beyond the public API. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use super::capacity::{raise_descriptor_limit, shorten_backlog};
     pub use super::client::make_private;
+    pub use super::server::start_dedicated;
+    pub use super::snapshot::{Place, Snapshot, distinct};
 }

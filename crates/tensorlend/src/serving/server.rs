@@ -1,35 +1,23 @@
-//! The checkpoint server. Each connection has a thread, so a stalled client holds up no other.
+//! The checkpoint server, as its program sees it: starting, reloading and stopping.
 
-use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
-use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::path::{self, Path};
+use std::sync::Arc;
+use std::thread::JoinHandle;
 use std::{fmt, mem};
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
-use storage_channel::{Connection, Error, Listener, Message, Receipt};
+use storage_channel::Listener;
 use storage_checkpoint::{Checkpoint, Loader};
-use storage_core::Tensor;
-use storage_os::Generation;
+use storage_os::{CloseOnFork, Generation};
 
 use super::Status;
-use super::capacity::{has_room, retry_on_shortage, shorten_backlog};
-use super::protocol::{Refusal, Reply, Request, encode};
+use super::capacity::shorten_backlog;
+use super::notice::Notice;
+use super::service::{Log, Service};
+use super::status::weight_bytes;
 use crate::Result;
 
-/// The pause after `accept` has failed or descriptors have run short.
-const RETRY_PAUSE: Duration = Duration::from_millis(20);
-
-/// Without timeouts, stalled clients would pile up until no descriptor is left for the others.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-/// A reply gets long enough for a staged copy of a large model.
-const REPLY_TIMEOUT: Duration = Duration::from_secs(600);
-
 /// Loads `checkpoint` into sealed host memory and serves it at `socket`. For another device or
-/// other options, use [`Server::start`].
+/// other options, and for tensors [from memory](super::snapshot()), use [`Server::start`].
 pub fn serve(checkpoint: impl AsRef<Path>, socket: impl AsRef<Path>) -> Result<Server> {
     // Listening comes before the load, so that a taken path fails at once and early clients wait.
     let listener = storage_channel::listen(socket)?;
@@ -37,57 +25,102 @@ pub fn serve(checkpoint: impl AsRef<Path>, socket: impl AsRef<Path>) -> Result<S
     Server::start(listener, Loader::new().sealed(true).load(checkpoint)?)
 }
 
+/// Like [`Server::start`], for a process that only serves, and ends in good order on SIGTERM. Such a
+/// process may have a `log` of its own, since its `tracing` subscriber is its host's.
+pub fn start_dedicated(
+    listener: Listener,
+    checkpoint: Checkpoint,
+    log: Option<Log>,
+) -> Result<Server> {
+    Server::launch(listener, checkpoint, log, true)
+}
+
 /// Lends a checkpoint to every process that [attaches](crate::attach), from background threads.
 ///
 /// Dropping it removes the socket and ends the attaches in progress. Clients keep what they have.
 #[must_use = "dropping it stops the server"]
 pub struct Server {
-    shared: Arc<Shared>,
+    checkpoint: Arc<Checkpoint>,
+    service: Arc<Service>,
     acceptor: Option<JoinHandle<()>>,
     generation: Generation,
-}
-
-/// Takes a line for each attach.
-type Log = Box<dyn Fn(&str) + Send + Sync>;
-
-struct Shared {
-    log: Option<Log>,
-    checkpoint: Checkpoint,
-    attaches: AtomicU64,
-    /// An eventfd, readable once the server is dropped.
-    stop: OwnedFd,
+    notice: Notice,
+    _posted: CloseOnFork,
 }
 
 impl Server {
-    /// Serves `checkpoint` to whoever `listener` admits. Load it [sealed](Loader::sealed), unless
-    /// the clients may be trusted not to write it.
+    /// Serves `checkpoint` to whoever `listener` admits. Load it [sealed](Loader::sealed) or make it
+    /// by [`snapshot`](super::snapshot()), unless the clients may be trusted not to write it.
     pub fn start(listener: Listener, checkpoint: Checkpoint) -> Result<Self> {
-        Self::start_logging(listener, checkpoint, None)
+        Self::launch(listener, checkpoint, None, false)
     }
 
-    /// The command line has a `log` of its own, since the process's subscriber is its host's.
-    pub(crate) fn start_logging(
+    fn launch(
         listener: Listener,
         checkpoint: Checkpoint,
         log: Option<Log>,
+        is_dedicated: bool,
     ) -> Result<Self> {
         shorten_backlog(&listener);
-        let stop = eventfd(0, EventfdFlags::CLOEXEC)
-            .map_err(|cause| storage_core::Error::os("eventfd", cause))?;
-        let shared = Arc::new(Shared { log, checkpoint, attaches: AtomicU64::new(0), stop });
-        let theirs = shared.clone();
-        let acceptor = spawn(move || theirs.accept_all(&listener))?;
-        Ok(Self { shared, acceptor: Some(acceptor), generation: Generation::current() })
+        let notice = Notice {
+            socket: listener.path().display().to_string(),
+            checkpoint: path::absolute(&checkpoint.path).ok().map(|it| it.display().to_string()),
+            tensors: checkpoint.tensors.len(),
+            bytes: weight_bytes(&checkpoint),
+            is_dedicated,
+            reload_error: None,
+        };
+        let (_posted, checkpoint) = (notice.post()?, Arc::new(checkpoint));
+        let (service, acceptor) = Service::start(listener, checkpoint.clone(), log)?;
+        let (acceptor, generation) = (Some(acceptor), Generation::current());
+        Ok(Self { checkpoint, service, acceptor, generation, notice, _posted })
     }
 
     /// The checkpoint that is being served.
     pub fn checkpoint(&self) -> &Checkpoint {
-        &self.shared.checkpoint
+        &self.checkpoint
     }
 
     /// Reports the server's tensors, clients and memory.
     pub fn status(&self) -> Status {
-        self.shared.status()
+        Status::of(&self.checkpoint, self.service.attaches())
+    }
+
+    /// Has `loader` read the checkpoint's path again, and gives the result to later attaches.
+    ///
+    /// The old weights are served during the load, and stay if it fails. Clients keep what they
+    /// have, and the old weights are freed when the last of them lets go.
+    pub fn reload(&mut self, loader: &Loader) -> Result<()> {
+        if !self.generation.is_current() {
+            return Err(storage_core::Error::inherited("server").into());
+        }
+        let outcome = self.load_again(loader).map(|checkpoint| {
+            (self.notice.tensors, self.notice.bytes) =
+                (checkpoint.tensors.len(), weight_bytes(&checkpoint));
+            let checkpoint = Arc::new(checkpoint);
+            self.service.replace(checkpoint.clone());
+            self.checkpoint = checkpoint;
+        });
+        self.notice.reload_error = outcome.as_ref().err().map(ToString::to_string);
+        // Without a descriptor for a new notice, `ps` shows the old one.
+        if let Ok(posted) = self.notice.post() {
+            self._posted = posted;
+        }
+        self.service.log(|| match &self.notice {
+            Notice { reload_error: Some(why), .. } => {
+                format!("could not reload, so the old weights stay: {why}")
+            }
+            Notice { tensors, bytes, .. } => format!("reloaded: tensors={tensors} bytes={bytes}"),
+        });
+        outcome
+    }
+
+    fn load_again(&self, loader: &Loader) -> Result<Checkpoint> {
+        if self.checkpoint.path.as_os_str().is_empty() {
+            let reason = "its tensors came from memory, not from a file";
+            return Err(storage_core::Error::invalid("checkpoint", reason).into());
+        }
+        Ok(loader.load(&self.checkpoint.path)?)
     }
 }
 
@@ -98,7 +131,7 @@ impl Drop for Server {
         if !self.generation.is_current() {
             return mem::forget(acceptor);
         }
-        if rustix::io::write(&self.shared.stop, &1u64.to_ne_bytes()).is_ok() {
+        if self.service.stop() {
             let _ = acceptor.join();
         }
     }
@@ -106,111 +139,6 @@ impl Drop for Server {
 
 impl fmt::Debug for Server {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Server({})", self.shared.checkpoint.path.display())
+        write!(f, "Server({})", self.checkpoint.path.display())
     }
-}
-
-fn spawn(body: impl FnOnce() + Send + 'static) -> storage_core::Result<JoinHandle<()>> {
-    let builder = thread::Builder::new().name("tensorlend-serve".into());
-    builder.spawn(body).map_err(|cause| storage_core::Error::os("starting a thread", cause))
-}
-
-impl Shared {
-    fn status(&self) -> Status {
-        Status::of(&self.checkpoint, self.attaches.load(Relaxed))
-    }
-
-    fn accept_all(self: Arc<Self>, listener: &Listener) {
-        let mut open: Vec<Weak<Connection>> = Vec::new();
-        while self.wait_for_client(listener) {
-            open.retain(|earlier| earlier.strong_count() > 0);
-            if !has_room(open.len(), self.stop.as_fd()) {
-                thread::sleep(RETRY_PAUSE);
-                continue;
-            }
-            let connection = match listener.accept_timeout(Duration::ZERO) {
-                Ok(connection) => Arc::new(connection),
-                Err(Error::Timeout) => continue,
-                Err(_) => {
-                    thread::sleep(RETRY_PAUSE);
-                    continue;
-                }
-            };
-            open.push(Arc::downgrade(&connection));
-            let (shared, theirs) = (self.clone(), connection.clone());
-            let work = move || shared.answer(&theirs).unwrap_or_else(|why| refuse(&theirs, why));
-            if let Err(cause) = spawn(work) {
-                refuse(&connection, cause.to_string().into());
-            }
-        }
-        open.iter().filter_map(Weak::upgrade).for_each(|connection| connection.close());
-    }
-
-    /// Returns false once the server is dropped.
-    fn wait_for_client(&self, listener: &Listener) -> bool {
-        let Ok(socket) = listener.poll_fd() else { return false };
-        let mut both =
-            [PollFd::new(&self.stop, PollFlags::IN), PollFd::new(&socket, PollFlags::IN)];
-        let _ = poll(&mut both, None);
-        both[0].revents().is_empty()
-    }
-
-    /// Serves one request. The caller sends any error to the client.
-    fn answer(&self, connection: &Connection) -> Result<(), Refusal> {
-        let request = retry_on_shortage(|| connection.recv_timeout(REQUEST_TIMEOUT))
-            .map_err(|cause| format!("it got no request: {cause}"))?;
-        let request = serde_json::from_slice(&request.payload)
-            .map_err(|cause| format!("it does not know the request: {cause}"))?;
-        let send = |message: &Message| {
-            retry_on_shortage(|| connection.send_timeout(message, REPLY_TIMEOUT))
-        };
-        let say = |reply| send(&encode(&reply, Vec::new())?).map(drop);
-        let names = match request {
-            Request::Status {} => return Ok(say(Reply::Status(self.status()))?),
-            Request::Attach { names } => names,
-        };
-        let sent = self.weights(names).and_then(|weights| Ok((send(&weights)?, weights)));
-        self.report(connection, &sent);
-        let (receipt, _) = sent?;
-        self.attaches.fetch_add(1, Relaxed);
-        let Some(copy) = receipt.copies.into_iter().next() else { return Ok(()) };
-        Ok(say(Reply::Copied { reason: copy.reason })?)
-    }
-
-    fn report(&self, connection: &Connection, sent: &Result<(Receipt, Message), Refusal>) {
-        let line = || {
-            let client = connection.peer().ok().flatten();
-            let client = client.map_or("a client".into(), |peer| peer.to_string());
-            let (receipt, Message { tensors, .. }) = match sent {
-                Ok(sent) => sent,
-                Err(refusal) => return format!("{client} could not attach: {}", refusal.reason),
-            };
-            let bytes: usize = tensors.iter().map(Tensor::nbytes).sum();
-            let (count, copies) = (tensors.len(), receipt.copies.len());
-            format!("{client} attached: tensors={count} bytes={bytes} copies={copies}")
-        };
-        tracing::info!(target: "tensorlend::serve", "{}", line());
-        if let Some(log) = &self.log {
-            log(&line());
-        }
-    }
-
-    fn weights(&self, names: Option<Vec<String>>) -> Result<Message, Refusal> {
-        let Checkpoint { tensors, metadata, .. } = &self.checkpoint;
-        let names = names.unwrap_or_else(|| tensors.keys().cloned().collect());
-        let find = |name: &String| {
-            tensors.get(name).cloned().ok_or_else(|| Refusal {
-                reason: format!("it has no tensor {name:?}"),
-                missing: Some(name.clone()),
-            })
-        };
-        let chosen = names.iter().map(find).collect::<Result<_, _>>()?;
-        let reply = Reply::Weights { names, metadata: metadata.clone() };
-        Ok(encode(&reply, chosen)?)
-    }
-}
-
-/// Tells the client why it is refused. A failure is ignored, since the client may be gone.
-fn refuse(connection: &Connection, refusal: Refusal) {
-    let _ = encode(&Reply::Error(refusal), Vec::new()).and_then(|it| connection.try_send(&it));
 }

@@ -6,11 +6,14 @@ use std::fs;
 use serde::{Deserialize, Serialize};
 use storage_checkpoint::Checkpoint;
 
+use super::snapshot::distinct;
+
 /// A server's tensors, clients and memory.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Status {
-    /// The checkpoint's path, as the server was given it.
+    /// The checkpoint's path, as the server was given it. It is empty for a
+    /// [snapshot](super::snapshot()).
     pub checkpoint: String,
     /// The tensors, in the order of their names.
     pub tensors: Vec<TensorInfo>,
@@ -21,7 +24,7 @@ pub struct Status {
     pub clients: usize,
     /// The number of attaches since the server started.
     pub attaches: u64,
-    /// The size of the tensors, which all the clients share.
+    /// The size of the tensors, which all the clients share. Tied weights count once.
     pub weight_bytes: usize,
     /// The server's resident host memory, with the weights if they are there.
     pub resident_bytes: Option<usize>,
@@ -59,10 +62,14 @@ impl Status {
             metadata: checkpoint.metadata.clone(),
             clients: holders.max().unwrap_or(0),
             attaches,
-            weight_bytes: checkpoint.nbytes(),
+            weight_bytes: weight_bytes(checkpoint),
             resident_bytes: resident_bytes(),
         }
     }
+}
+
+pub(super) fn weight_bytes(checkpoint: &Checkpoint) -> usize {
+    distinct(checkpoint.tensors.values()).0.iter().map(|tensor| tensor.nbytes()).sum()
 }
 
 fn resident_bytes() -> Option<usize> {

@@ -5,10 +5,11 @@ use std::io::{BufRead, BufReader};
 use std::process::{Child, ChildStdout, Command, ExitStatus, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
 use tensorlend::serving::Status;
 use tensorlend::{Attacher, Pool, Saver, Tensor};
 
-use crate::common::tensorlend;
+use crate::common::{succeeds, tensorlend};
 
 pub const MODEL: &str = "model.safetensors";
 pub const SOCKET: &str = "model.sock";
@@ -36,6 +37,12 @@ pub fn status() -> Status {
     Attacher::new().status(SOCKET).unwrap()
 }
 
+/// The entries of a list of `ps --json` that have `pid` in `field`. Other tests have their own.
+pub fn listed(list: &str, field: &str, pid: u32) -> Vec<Value> {
+    let listing: Value = serde_json::from_str(&succeeds(tensorlend("ps").arg("--json"))).unwrap();
+    listing[list].as_array().unwrap().iter().filter(|it| it[field] == pid).cloned().collect()
+}
+
 pub fn serve_command() -> Command {
     let mut command = tensorlend("serve");
     command.args([MODEL, "--socket", SOCKET]);
@@ -56,6 +63,11 @@ impl Served {
 
     pub fn start_by(command: &mut Command) -> Self {
         write_model();
+        Self::spawn(command)
+    }
+
+    /// Serves whatever the model's file has now.
+    pub fn spawn(command: &mut Command) -> Self {
         let mut process = command.stdout(Stdio::piped()).spawn().unwrap();
         let output = BufReader::new(process.stdout.take().unwrap());
         let mut served = Self { process, output, ready: String::new() };
@@ -72,8 +84,16 @@ impl Served {
         std::fs::read_dir(format!("/proc/{}/fd", self.process.id())).unwrap().count()
     }
 
-    pub fn end(mut self, signal: Signal) -> ExitStatus {
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
+    pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.process), signal).unwrap();
+    }
+
+    pub fn end(mut self, signal: Signal) -> ExitStatus {
+        self.signal(signal);
         self.process.wait().unwrap()
     }
 }

@@ -6,9 +6,20 @@ mod common;
 mod clients;
 mod command;
 mod fixture;
+mod listing;
 mod protection;
+mod reloading;
+mod snapshots;
 mod users;
 
 fn main() {
-    test_support::run(&[clients::TESTS, command::TESTS, protection::TESTS, users::TESTS]);
+    test_support::run(&[
+        clients::TESTS,
+        command::TESTS,
+        listing::TESTS,
+        protection::TESTS,
+        reloading::TESTS,
+        snapshots::TESTS,
+        users::TESTS,
+    ]);
 }
