@@ -53,6 +53,7 @@ from ._native import (
     view,
 )
 from ._reports import Copied, DeviceInfo, Peer, Receipt, RouteReport, SubscriberReport, Transfer
+from ._serving import Server, serve
 from ._shared_list import SharedList
 from ._tokens import export, redeem, revoke
 
@@ -79,6 +80,7 @@ __all__ = [
     "Publisher",
     "Receipt",
     "RouteReport",
+    "Server",
     "SharedList",
     "Subscriber",
     "SubscriberReport",
@@ -103,6 +105,7 @@ __all__ = [
     "redeem",
     "revoke",
     "save",
+    "serve",
     "set_default_pool",
     "stats",
     "tensor",

@@ -1,4 +1,6 @@
-"""`assign`."""
+"""`assign` and `shared_bytes`."""
+
+import mmap
 
 import pytest
 import torch
@@ -6,7 +8,9 @@ from torch import nn
 
 import tensorlend as tl
 import tensorlend.torch as tlt
+from device_support import filled, isolated
 from support import child, wait_until
+from test_privateuse import set_up
 
 
 class Tied(nn.Module):
@@ -179,3 +183,45 @@ def test_extra_state_is_set_or_missed():
         tlt.assign(model, nn.Linear(1, 1).state_dict())
     tlt.assign(model, nn.Linear(1, 1).state_dict() | {"_extra_state": 5})
     assert model.count == 5
+
+
+@pytest.mark.parametrize("attach", [tl.attach, tlt.attach])
+def test_attached_weights_are_shared_until_a_page_is_written(attach, tmp_path):
+    source, model = nn.Linear(512, 512, bias=False), build("meta", nn.Linear, 512, 512, False)
+    assert tlt.shared_bytes(source) == tlt.shared_bytes(model) == 0
+    with tl.serve(source.state_dict(), tmp_path / "socket"):
+        weights, untouched = attach(tmp_path / "socket"), tl.attach(tmp_path / "socket")
+    tlt.assign(model, weights)
+    assert tlt.shared_bytes(model) == source.weight.nbytes
+    assert torch.equal(model.weight, source.weight)
+    model.weight.data[256, 1] = 9
+    assert tlt.shared_bytes(model) == source.weight.nbytes - mmap.PAGESIZE
+    assert untouched["weight"].tobytes() == source.weight.detach().numpy().tobytes()
+
+
+def test_ties_and_overlapping_views_are_counted_once():
+    model = Tied()
+    model.table.weight.data = tlt.empty(8, 4)
+    model.register_buffer("row", model.table.weight.data[2])
+    assert tlt.shared_bytes(model) == 8 * 4 * 4
+
+
+@isolated
+def test_frozen_device_weights_are_refused_since_nothing_protects_them(plugin):
+    tl.load_plugin(plugin)
+    frozen = tl.tensor(filled(b"1234", "cpu"), device="npu:0", frozen=True)
+    with pytest.raises(tl.UnsupportedError, match=r"weight is frozen on npu:0.*alias=True"):
+        tlt.assign(nn.Linear(1, 1, bias=False), {"weight": frozen})
+
+
+@pytest.mark.newest
+@isolated
+def test_a_model_takes_a_servers_weights_on_a_device(plugin, tmp_path):
+    set_up(plugin)
+    source = nn.Linear(4, 2)
+    with tlt.serve(source.state_dict(), tmp_path / "socket", detach=True, device="npu:1"):
+        weights = tlt.attach(tmp_path / "socket", alias=True, strict=True)
+    for model in build("meta", nn.Linear, 4, 2), nn.Linear(4, 2):
+        tlt.assign(model, weights)
+        assert str(model.weight.device) == "acme:1" and tlt.shared_bytes(model) == 40
+        assert torch.equal(model.weight.detach().cpu(), source.weight)

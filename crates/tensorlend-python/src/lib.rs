@@ -18,6 +18,8 @@ pub(crate) mod pinning;
 pub(crate) mod pool;
 pub(crate) mod records;
 pub(crate) mod reports;
+pub(crate) mod serving;
+pub(crate) mod shared_pages;
 pub(crate) mod snapshot;
 pub(crate) mod source;
 pub(crate) mod stats;
@@ -77,6 +79,10 @@ mod native {
     #[pymodule_export]
     use crate::records::{count_records, pack_records, read_record, set_list_class};
     #[pymodule_export]
+    use crate::serving::Serving;
+    #[pymodule_export]
+    use crate::shared_pages::count_shared;
+    #[pymodule_export]
     use crate::snapshot::snapshot;
     #[pymodule_export]
     use crate::stats::{count_copy, stats};
@@ -87,7 +93,7 @@ mod native {
     #[pymodule_export]
     use crate::torch_files::torch_files;
     #[pymodule_export]
-    use crate::views::copy_on_write;
+    use crate::views::{as_bytes, copy_on_write, distinct};
 
     /// Runs the command line, and returns its exit status. `relaunch` is the command by which it
     /// can start copies of itself.

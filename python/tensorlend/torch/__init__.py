@@ -7,14 +7,17 @@
 import torch as _torch  # noqa: F401
 
 from .._checkpoints import save
+from .._serving import serve
 from ._assign import assign
 from ._checkpoints import attach, load
 from ._devices import record_stream
 from ._install import install, uninstall
 from ._loader import DataLoader
+from ._shared_bytes import shared_bytes
 from ._sharing import is_lent, share
 from ._state import load_state, save_async, save_state
 from ._tensors import as_tensor, empty
+from ._transformers import attach_model
 from ._vendors import bind
 
 __all__ = [
@@ -22,6 +25,7 @@ __all__ = [
     "as_tensor",
     "assign",
     "attach",
+    "attach_model",
     "bind",
     "empty",
     "install",
@@ -32,6 +36,8 @@ __all__ = [
     "save",
     "save_async",
     "save_state",
+    "serve",
     "share",
+    "shared_bytes",
     "uninstall",
 ]
