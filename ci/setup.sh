@@ -8,6 +8,7 @@ packages=(
     gcc libc6-dev                                          # linking, and the C example plug-in
     gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user  # Jetson's processor
     libvulkan1 mesa-vulkan-drivers vulkan-validationlayers # Vulkan without a GPU
+    iproute2                                               # two hosts in network namespaces
     python3-venv                                           # the Python package's tests
     strace                                                 # counting system calls
     "$@"

@@ -11,9 +11,10 @@ from pathlib import Path
 import tensorlend as tl
 import tensorlend.gds
 import tensorlend.torch as tlt
+import tensorlend.torch.distributed
 import tensorlend.torch.multiprocessing as mp
 
-MODULES = [tl, tl.gds, tlt, mp]
+MODULES = [tl, tl.gds, tlt, tlt.distributed, mp]
 PROTOCOLS = {"__enter__", "__dlpack__", "__dlpack_device__", "__array_interface__"}
 
 

@@ -48,7 +48,7 @@ def test_the_examples_in_the_docs_run(page, tmp_path):
     run(sys.executable, "examples.py", cwd=tmp_path)
 
 
-def test_two_nodes_carry_weights_once_and_lend_them_on(tmp_path):
+def test_the_broadcast_example_gives_every_rank_shared_weights(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
 
@@ -61,9 +61,8 @@ def test_two_nodes_carry_weights_once_and_lend_them_on(tmp_path):
     with node(0) as first, node(1) as second:
         output = "".join(each.communicate(timeout=2 * TIMEOUT)[0] for each in (first, second))
     assert (first.returncode, second.returncode) == (0, 0), output
-    ranks = sorted(re.findall(r"rank (\d): output (\S+), weights from (.+)", output))
-    assert [source for _, _, source in ranks] == ["its own pool", "host-memfd"] * 2
-    assert len({value for _, value, _ in ranks}) == 1
+    ranks = re.findall(r"rank \d: output (\S+), (\d+) bytes shared", output)
+    assert ranks == [(ranks[0][0], str(4 * (257 * 1024 + 1025 * 8)))] * 4
 
 
 @pytest.mark.parametrize("framework", ["transformers", "lightning"])
