@@ -39,7 +39,15 @@ def test_the_training_example_learns():
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/tokens.md", "docs/install.md", "docs/serving.md"]
+    "page",
+    [
+        "README.md",
+        "docs/python.md",
+        "docs/tokens.md",
+        "docs/install.md",
+        "docs/serving.md",
+        "docs/topics.md",
+    ],
 )
 def test_the_examples_in_the_docs_run(page, tmp_path):
     examples = examples_in(page)
