@@ -90,17 +90,18 @@ pub(crate) fn unregister(lease: &Lease) {
     }
 }
 
-/// Whether a local storage covers the segment through `lease`, or one is about to: a pool can
-/// allocate at any time, and memory that is being adopted has no hold yet.
+/// Whether a local storage covers the segment through `lease`, or one is about to: a pool or a
+/// buffer set can allocate at any time, and memory that is being adopted has no hold yet.
 fn is_in_use(lease: &Lease) -> bool {
     let segment = &lease.segment;
-    let is_unshared = || !segment.backing.adopted || segment.records.sharing[0].load(Relaxed) == 0;
+    let is_unshared =
+        || !segment.backing.is_used_once() || segment.records.sharing[0].load(Relaxed) == 0;
     lease.has_holds() || (lease.column() == Some(OWNER_COLUMN) && is_unshared())
 }
 
 fn already_in_use(what: &'static str) -> Error {
-    let reason = "this process already has a storage or a pool over the same memfd or DMA-BUF; \
-                  drop that first";
+    let reason = "this process already has a storage or a pool over the same memfd or DMA-BUF, \
+                  or a buffer set; drop that first";
     Error::invalid(what, reason)
 }
 
@@ -122,7 +123,7 @@ pub(crate) fn check_handle(lease: &Arc<Lease>, column: u32, storages: &[Storage]
     // The handle may date from before this process adopted the same file again.
     for other in register(lease).iter().filter(|it| it.segment.is_own() && is_in_use(it)) {
         let agrees = |(_, it): (u32, &Storage)| other.segment.records.is_shared_as(0, it.sharing());
-        if !other.segment.backing.adopted || !blocks.clone().all(agrees) {
+        if !other.segment.backing.is_used_once() || !blocks.clone().all(agrees) {
             return Err(already_in_use("handle"));
         }
     }

@@ -2,6 +2,7 @@
 
 use std::mem;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use storage_os::{Backoff, Generation, Timer, failpoints::is_planted, lock, sched
 
 use crate::backend::backend;
 use crate::block_ref::BlockRef;
+use crate::host::CpuAccess;
 use crate::ledger::Lease;
 use crate::pool::Allocation;
 use crate::segment::Backing;
@@ -48,10 +50,10 @@ impl BlockOwner {
     }
 }
 
-/// How a block may be used. It is set once, when its only holder shares it.
+/// How a block may be used. Only its sole holder changes that.
 #[derive(Default)]
 pub(crate) struct Access {
-    pub is_writable: AtomicBool,
+    pub is_frozen: AtomicBool,
     /// A forked child shared a `StorageMut` that its parent may still be writing.
     pub is_inherited_unshared: AtomicBool,
 }
@@ -67,6 +69,7 @@ pub(crate) struct Block {
     pub host_address: usize,
     /// The access flags live in the block, so that a storage is a single pointer.
     pub access: Access,
+    cpu: CpuAccess,
     /// The streams that have work on the block. Host memory never locks this mutex.
     streams: Mutex<SmallVec<[Stream; 2]>>,
 }
@@ -85,7 +88,8 @@ impl Block {
                 let (is_host, host_address) =
                     (owner.backing().device.is_host(), owner.backing().host_address);
                 let (access, streams) = (Access::default(), Mutex::default());
-                Self { owner, offset, len, generation, is_host, host_address, access, streams }
+                let cpu = CpuAccess::new(owner.backing().is_dma_buf);
+                Self { owner, offset, len, generation, is_host, host_address, access, cpu, streams }
             },
         )
     }
@@ -145,15 +149,40 @@ impl Block {
         self.streams().into_iter().try_for_each(wait)
     }
 
+    /// Call this before the CPU touches the bytes. Only a DMA-BUF needs it, and the next two.
+    #[inline(always)]
+    pub fn start_cpu_access(&self) -> Result<()> {
+        if !self.cpu.is_needed() {
+            return Ok(());
+        }
+        self.cpu.start(self.backing().memory(), !self.access.is_frozen.load(Relaxed))
+    }
+
+    /// Lets devices see what the CPU has written so far.
+    #[inline]
+    pub fn flush_cpu_writes(&self) -> Result<()> {
+        if self.cpu.is_needed() { self.cpu.flush(self.backing().memory()) } else { Ok(()) }
+    }
+
+    /// Only the block's sole user may call this.
+    #[inline(always)]
+    pub fn end_cpu_access(&self) {
+        if self.cpu.is_needed() {
+            self.cpu.end(self.backing().memory());
+        }
+    }
+
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         Error::check_bounds(offset, into.len(), self.len)?;
         self.synchronize()?;
+        self.start_cpu_access()?;
         self.backing().memory().read(self.offset + offset, into)
     }
 
     pub fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
         Error::check_bounds(offset, from.len(), self.len)?;
         self.synchronize()?;
+        self.start_cpu_access()?;
         self.backing().memory().write(self.offset + offset, from)
     }
 
@@ -210,6 +239,7 @@ impl Block {
 impl Drop for Block {
     #[inline(always)]
     fn drop(&mut self) {
+        self.end_cpu_access();
         if self.has_streams() { self.release_after_streams() } else { self.owner.release() }
     }
 }

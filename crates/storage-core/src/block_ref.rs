@@ -31,6 +31,11 @@ impl BlockRef {
         // SAFETY: the line above initialised `place`.
         Self(ManuallyDrop::new(unsafe { UniqueArc::assume_init(place) }.shareable()))
     }
+
+    /// How many pointers there are. The load acquires, so the dropped ones' accesses are over.
+    pub fn count(&self) -> usize {
+        Arc::count(&self.0)
+    }
 }
 
 impl Deref for BlockRef {

@@ -110,3 +110,22 @@ macro_rules! elements {
 
 elements!(u8 => U8, i8 => I8, u16 => U16, i16 => I16, u32 => U32, i32 => I32);
 elements!(u64 => U64, i64 => I64, f32 => F32, f64 => F64);
+#[cfg(feature = "half")]
+elements!(half::f16 => F16, half::bf16 => BF16);
+
+#[cfg(all(test, feature = "half", not(loom)))]
+mod tests {
+    use half::{bf16, f16};
+
+    use crate::{DType, Pool, Tensor};
+
+    #[test]
+    fn the_two_kinds_of_half_have_their_own_dtypes_and_bits() {
+        let half = Tensor::from_slice(&Pool::host(), &[f16::ONE], &[1]).unwrap();
+        let brain = Tensor::from_slice(&Pool::host(), &[bf16::ONE], &[1]).unwrap();
+        assert_eq!((half.dtype(), half.as_bytes().unwrap()), (DType::F16, &[0x00, 0x3c][..]));
+        assert_eq!((brain.dtype(), brain.as_bytes().unwrap()), (DType::BF16, &[0x80, 0x3f][..]));
+        assert_eq!(half.as_slice::<f16>().unwrap(), [f16::ONE]);
+        assert!(half.as_slice::<bf16>().is_err());
+    }
+}

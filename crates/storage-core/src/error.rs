@@ -65,7 +65,9 @@ pub enum Error {
     Frozen,
 
     /// A slice was asked of storage that others may be writing.
-    #[error("shared-writable storage has no slice view; use `read`, `write` or `host_ptr`")]
+    #[error(
+        "shared-writable storage has no slice view; freeze it first, or use `read`, `write` or `host_ptr`"
+    )]
     NotFrozen,
 
     /// The value came through `fork` and works only in the parent.

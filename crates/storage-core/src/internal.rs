@@ -10,7 +10,10 @@ pub use crate::host::prefault::MapAhead;
 pub use crate::lending::*;
 pub use crate::long_wait::LongWait;
 pub use crate::pinning::{FencePause, PinnedHold, is_pinning_given_up, pinnable_pool};
+pub use crate::storage::freeze_in_place;
 pub use crate::survey::{ProcessReport, SegmentReport, survey, visit_memfds};
+#[cfg(feature = "serde")]
+pub use crate::tensor::TensorTable;
 pub use crate::tensor::{CompactView, is_copied_on_device, is_plain_bytes, read_into};
 use crate::{Error, Result};
 

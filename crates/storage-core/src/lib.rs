@@ -19,7 +19,8 @@
 //! # Ok::<(), storage_core::Error>(())
 //! ```
 //!
-//! This crate knows no transport and no vendor. Devices plug in through [`backend`].
+//! This crate knows no transport and no vendor. Devices plug in through [`backend`]. Its features
+//! are `half`, for `f16` and `bf16` elements, `ndarray`, for array views, and `serde`.
 //!
 //! # Soundness
 //!
@@ -63,11 +64,15 @@ mod tensor;
 pub use device::{Device, Stream, Uuid};
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
+#[cfg(feature = "half")]
+pub use half;
 pub use lending::{Handle, ImportCache};
-pub use pool::{Pool, PoolBuilder, PoolStats};
+#[cfg(feature = "ndarray")]
+pub use ndarray;
+pub use pool::{BufferSet, Pool, PoolBuilder, PoolStats};
 pub use segment::{ProcessStats, process_stats};
 pub use storage::{Sharing, Storage, StorageId, StorageMut};
-pub use tensor::Tensor;
+pub use tensor::{Tensor, TensorMut};
 
 /// The version of the format of everything that crosses between processes.
 pub const WIRE_VERSION: u32 = 1;

@@ -2,15 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::mem;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
 use storage_os::{Generation, PerProcess, delay_fork, lock};
 
 use crate::aliasing::SlotRecords;
 use crate::backend::{Memory, Route};
+use crate::host::SharedMemory;
 use crate::ledger::{HandleColumns, KeepAlive, Lease, Ledger, LedgerId};
 use crate::orphans::{self, OrphanState};
-use crate::{Device, Uuid};
+use crate::{Device, Error, Result, Uuid};
 
 /// Every segment of this process. The mutex is locked only under `delay_fork`.
 static SEGMENTS: Mutex<BTreeMap<LedgerId, Weak<Segment>>> = Mutex::new(BTreeMap::new());
@@ -24,6 +27,9 @@ pub(crate) struct Backing {
     pub host_address: usize,
     generation: Generation,
     pub adopted: bool,
+    /// Adopted memory that a buffer set can hand out again.
+    pub is_reused: AtomicBool,
+    pub is_dma_buf: bool,
 }
 
 impl Backing {
@@ -31,11 +37,26 @@ impl Backing {
         Self {
             size: memory.size(),
             host_address: memory.host_ptr().map_or(0, |start| start.as_ptr().expose_provenance()),
+            is_dma_buf: memory.shared_memory().is_some_and(SharedMemory::is_dma_buf),
             memory: Some(memory),
             device,
             generation: Generation::current(),
             adopted,
+            is_reused: AtomicBool::new(false),
         }
+    }
+
+    /// The backing of memory that came from elsewhere.
+    pub fn adopt(memory: Box<dyn Memory>, device: Device) -> Result<Self> {
+        if device.is_host() && memory.host_ptr().is_none() {
+            return Err(Error::invalid("adopted memory", "host memory must have a host address"));
+        }
+        Ok(Self::new(memory, device, true))
+    }
+
+    /// Whether the owner makes only one storage of this memory, ever.
+    pub fn is_used_once(&self) -> bool {
+        self.adopted && !self.is_reused.load(Relaxed)
     }
 
     pub fn memory(&self) -> &dyn Memory {

@@ -17,7 +17,7 @@ use crate::pool::PoolState;
 use crate::segment::Backing;
 use crate::{Device, Error, Result, Stream};
 
-/// How a storage is shared. It is chosen once, and holds in every process.
+/// How a storage is shared. It holds in every process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Sharing {
@@ -107,9 +107,10 @@ macro_rules! common_methods {
             Ok(self.block()?.streams().into_vec())
         }
 
-        /// Waits for the work on the recorded streams.
+        /// Waits for the work on the recorded streams. In a DMA-BUF that may be written, it also
+        /// makes the CPU and devices see each other's writes so far.
         pub fn synchronize(&self) -> Result<()> {
-            self.block()?.synchronize()
+            self.block()?.synchronize().and_then(|()| self.$block.flush_cpu_writes())
         }
     };
 }
@@ -118,7 +119,8 @@ impl StorageMut {
     /// Takes over memory from elsewhere, such as [`SharedMemory`](crate::host::SharedMemory) or
     /// [`PrivateMemory`](crate::host::PrivateMemory), and drops it after the last holder in any
     /// process has let go. A memfd or DMA-BUF that a pool or a live storage of this process already
-    /// covers is refused with [`Error::Invalid`].
+    /// covers is refused with [`Error::Invalid`]. For buffers that are filled again and again, a
+    /// [`BufferSet`](crate::BufferSet) costs far less.
     ///
     /// ```
     /// use storage_core::host::SharedMemory;
@@ -137,10 +139,7 @@ impl StorageMut {
 
     /// [`StorageMut::adopt`], for memory that is already boxed.
     pub fn adopt_boxed(memory: Box<dyn Memory>, device: Device) -> Result<Self> {
-        if device.is_host() && memory.host_ptr().is_none() {
-            return Err(Error::invalid("adopted memory", "host memory must have a host address"));
-        }
-        let backing = Backing::new(memory, device, true);
+        let backing = Backing::adopt(memory, device)?;
         let len = backing.size;
         if backing.memory().is_exportable() {
             return Ok(Self(Block::pooled(PoolState::adopt(backing)?, len)));
@@ -200,6 +199,7 @@ impl StorageMut {
     #[inline]
     pub fn share(self, sharing: Sharing) -> Storage {
         self.0.access.is_inherited_unshared.store(!self.0.generation.is_current(), Relaxed);
+        self.0.end_cpu_access();
         if let Some((lease, slot)) = self.0.hold() {
             lease.segment.records.set_sharing(slot, sharing);
         }
@@ -210,7 +210,7 @@ impl StorageMut {
 impl Storage {
     #[inline]
     pub(crate) fn new(block: BlockRef, sharing: Sharing) -> Self {
-        block.access.is_writable.store(sharing == Sharing::Writable, Relaxed);
+        block.access.is_frozen.store(sharing == Sharing::Frozen, Relaxed);
         Self { block }
     }
 
@@ -230,11 +230,14 @@ impl Storage {
     /// Whether holders may write the storage.
     #[inline]
     pub fn sharing(&self) -> Sharing {
-        if self.block.access.is_writable.load(Relaxed) {
-            Sharing::Writable
-        } else {
-            Sharing::Frozen
-        }
+        if self.block.access.is_frozen.load(Relaxed) { Sharing::Frozen } else { Sharing::Writable }
+    }
+
+    /// Freezes shared-writable storage in place. It must be from a pool of this process, with no
+    /// clone here, no holder elsewhere and no message that carries it. An error changes nothing.
+    pub fn try_freeze(&mut self) -> Result<()> {
+        // SAFETY: `&mut self` excludes any other use of this value.
+        unsafe { freeze_in_place(self) }
     }
 
     /// An identity that tells whether two storages are the same bytes.
@@ -265,7 +268,7 @@ impl Storage {
         if self.sharing() != Sharing::Writable {
             return Err(Error::Frozen);
         }
-        self.block()?.write(offset, from)
+        self.block()?.write(offset, from).and_then(|()| self.block.flush_cpu_writes())
     }
 
     /// Waits until no other process holds the storage and it is not on its way to one. Returns
@@ -301,10 +304,40 @@ impl Storage {
     }
 }
 
+/// [`Storage::try_freeze`], for a caller that cannot have a unique reference.
+///
+/// # Safety
+///
+/// No other thread may write, clone or lend through this very reference during the call.
+pub unsafe fn freeze_in_place(storage: &Storage) -> Result<()> {
+    let block = storage.block()?;
+    if storage.sharing() == Sharing::Frozen {
+        return Ok(());
+    }
+    let refusal = |why| Err(Error::invalid("storage", format!("it cannot be frozen: {why}")));
+    // Adopted and private memory can have views that no count shows.
+    let hold = storage.owner_lease_and_slot()?.filter(|_| !block.backing().adopted);
+    let Some((lease, slot)) = hold else { return refusal("it is not from a pool") };
+    if storage.block.count() != 1 {
+        return refusal("another tensor or array of this process views it");
+    }
+    if lease.is_shared_with_child()
+        || lease.holds_on(slot) != 1
+        || Scanner::default().is_held_by_live_process(lease.ledger(), slot, lease.column())
+    {
+        return refusal("another process holds it, or a message carries it");
+    }
+    lease.segment.records.set_sharing(slot, Sharing::Frozen);
+    block.end_cpu_access();
+    block.access.is_frozen.store(true, Relaxed);
+    Ok(())
+}
+
 #[inline]
 fn host_ptr(block: &Block) -> Result<NonNull<u8>> {
     let start = NonNull::new(ptr::with_exposed_provenance_mut::<u8>(block.host_address));
     let Some(start) = start else { return Err(Error::NotHost { device: block.backing().device }) };
+    block.start_cpu_access()?;
     // SAFETY: a block's offset lies within its backing.
     Ok(unsafe { start.add(block.offset) })
 }

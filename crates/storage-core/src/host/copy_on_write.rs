@@ -6,6 +6,7 @@ use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
 use super::PrivateMemory;
+use crate::internal::zeroed;
 use crate::lending::SegmentId;
 use crate::{Device, Error, Result, Sharing, Storage, StorageMut};
 
@@ -13,6 +14,7 @@ use crate::{Device, Error, Result, Sharing, Storage, StorageMut};
 /// written; then this process gets its own copy, and no other view or process sees the change.
 ///
 /// Each call makes one mapping per segment. The views are private memory, which cannot be lent.
+/// Drivers refuse to map a DMA-BUF in this way, so a storage in one is copied at once.
 pub fn copy_on_write<'a>(storages: impl IntoIterator<Item = &'a Storage>) -> Result<Vec<Storage>> {
     let mut mappings = BTreeMap::new();
     let view = |storage: &Storage| {
@@ -22,6 +24,11 @@ pub fn copy_on_write<'a>(storages: impl IntoIterator<Item = &'a Storage>) -> Res
         else {
             return Err(Error::invalid("storage", "it is not frozen, shared host memory"));
         };
+        if shared.is_dma_buf() {
+            let mut copy = zeroed::<u8>(block.len)?;
+            block.read(0, &mut copy)?;
+            return Ok(StorageMut::adopt(PrivateMemory::from(copy), Device::CPU)?.share_writable());
+        }
         let mapping = match mappings.entry(SegmentId::of(storage)?) {
             Entry::Occupied(known) => Arc::clone(known.get()),
             Entry::Vacant(new) => new.insert(Arc::new(shared.map_privately()?)).clone(),

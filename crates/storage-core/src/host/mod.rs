@@ -2,6 +2,7 @@
 
 mod cgroup;
 mod copy_on_write;
+mod dma_buf;
 pub(crate) mod kernel;
 mod mapping;
 mod overcommit;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 
 pub(crate) use cgroup::{Cgroups, Headroom};
 pub use copy_on_write::copy_on_write;
+pub(crate) use dma_buf::CpuAccess;
 pub use private_memory::PrivateMemory;
 pub use shared_memory::{SharedMemory, huge_pages};
 use storage_os::memfd;

@@ -14,14 +14,13 @@ use rustix::mm::MapFlags;
 use rustix::param::page_size;
 use storage_os::{delay_fork, memfd};
 
+use super::dma_buf::{self, SyncCall};
 use super::kernel::{self, huge_page_size};
 use super::mapping::{COPY_ON_WRITE, Mapping, copy_in, copy_out};
 use super::overcommit;
 use crate::backend::Memory;
 use crate::closable_fd::ClosableFd;
 use crate::{Error, Result};
-
-const DMA_BUF_MAGIC: fs::FsWord = 0x444d_4142;
 
 /// A mapped memfd or DMA-BUF: host memory that can be lent without a copy.
 ///
@@ -36,6 +35,8 @@ pub struct SharedMemory {
     /// The device and inode numbers. DMA-BUFs shared one inode before Linux 5.3, but they also
     /// lacked `DMA_BUF_MAGIC`, so `from_fd` refuses those.
     pub(crate) file: (u64, u64),
+    /// Only a DMA-BUF has this.
+    pub(super) sync_call: Option<SyncCall>,
 }
 
 impl SharedMemory {
@@ -55,7 +56,8 @@ impl SharedMemory {
         let mapping = Mapping::new(fd.as_fd(), len, sharing)?;
         let (file, is_write_sealed) = ((stat.st_dev, stat.st_ino), is_copy_on_write.into());
         let fd = ClosableFd::new(fd);
-        Ok(Self { mapping, fd, owner: None, is_write_sealed, is_copy_on_write, file })
+        let (owner, sync_call) = (None, None);
+        Ok(Self { mapping, fd, owner, is_write_sealed, is_copy_on_write, file, sync_call })
     }
 
     /// Makes the kernel refuse every later write, except through existing shared mappings.
@@ -136,15 +138,27 @@ impl SharedMemory {
     }
 
     /// Maps the first `len` bytes of a DMA-BUF, or of a memfd sealed against shrinking. A
-    /// write-sealed memfd is mapped copy-on-write.
+    /// write-sealed memfd is mapped copy-on-write. Storage in a DMA-BUF brackets the CPU's access
+    /// with `DMA_BUF_IOCTL_SYNC`, in every process.
     pub fn from_fd(fd: OwnedFd, len: usize) -> Result<Self> {
-        let seals = if fs::fstatfs(&fd).is_ok_and(|found| found.f_type == DMA_BUF_MAGIC) {
+        let sync_call = dma_buf::sync_call_for(fd.as_fd())?;
+        let seals = if sync_call.is_some() {
             memfd::check_size(fd.as_fd(), len as u64, "segment")?;
             SealFlags::empty()
         } else {
             memfd::check(fd.as_fd(), len as u64, "segment")?
         };
-        Self::map(fd, len, seals.intersects(SealFlags::WRITE | SealFlags::FUTURE_WRITE))
+        let is_write_sealed = seals.intersects(SealFlags::WRITE | SealFlags::FUTURE_WRITE);
+        Ok(Self { sync_call, ..Self::map(fd, len, is_write_sealed)? })
+    }
+
+    pub(crate) fn is_dma_buf(&self) -> bool {
+        self.sync_call.is_some()
+    }
+
+    /// Starts or ends the CPU's access, if this is a DMA-BUF.
+    pub(super) fn sync(&self, flags: u8) -> Result<()> {
+        self.sync_call.map_or(Ok(()), |sync| sync(self.fd.get()?.as_fd(), flags))
     }
 
     /// Attaches the value whose drop gives the memory back, such as a camera's buffer. Once the
@@ -210,8 +224,9 @@ unsafe impl Memory for SharedMemory {
     }
 
     fn close_descriptors(&mut self) {
-        // Write-sealed segments are few, and a copy-on-write view needs their descriptor.
-        if !self.is_write_sealed() {
+        // Write-sealed segments are few, and a copy-on-write view needs their descriptor. A
+        // DMA-BUF needs its own for every access.
+        if !self.is_write_sealed() && !self.is_dma_buf() {
             self.fd.close();
         }
     }

@@ -104,6 +104,11 @@ impl Lease {
         slots.map(|slot| (slot, mapped.counts.cell(slot).holds())).filter(|&(_, holds)| holds > 0)
     }
 
+    /// Whether a forked child has holds that only this column counts.
+    pub fn is_shared_with_child(&self) -> bool {
+        self.shared_with_child.load(Relaxed)
+    }
+
     /// How many holds this lease has on `slot`.
     pub fn holds_on(&self, slot: u32) -> u32 {
         self.own_mapped().map_or(0, |mapped| mapped.counts.cell(slot).holds())

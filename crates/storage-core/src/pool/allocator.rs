@@ -195,6 +195,12 @@ impl Allocator {
         self.merge_free_lists();
     }
 
+    /// Checks every lent span, and also frees the dead columns that hold none.
+    pub fn sweep_with_dead_columns(&mut self) {
+        self.segments().for_each(|(_, segment)| Scanner::reap_delayed(segment.lease.ledger()));
+        self.sweep(usize::MAX);
+    }
+
     fn merge_free_lists(&mut self) {
         let now = self.tick;
         for span in self.free_lists.take_all() {
@@ -331,8 +337,7 @@ impl Allocator {
 
     /// Gives back what has been idle since before tick `before`.
     fn release_idle(&mut self, before: u64) {
-        self.segments().for_each(|(_, segment)| Scanner::reap_delayed(segment.lease.ledger()));
-        self.sweep(usize::MAX);
+        self.sweep_with_dead_columns();
         let is_unused = |it: &SegmentState| it.is_empty() && !it.has_idle_memory(before);
         // Discard first: a stopped receiver's mapping would keep a retired segment's pages.
         self.segments.iter_mut().flatten().for_each(|segment| segment.discard_idle(before));

@@ -12,8 +12,10 @@
 //! | `fresh_pages` | Preparing new memory, within the cgroup's limit |
 //! | `neighbours` | Trimming the other pools of a full device |
 //! | `refusals` | The errors of a pool that has no room |
+//! | `buffer_set` | A pool of adopted buffers, in which the caller picks the segment |
 
 mod allocator;
+mod buffer_set;
 mod events;
 mod extents;
 mod free_lists;
@@ -31,6 +33,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 pub use allocator::PoolStats;
+pub use buffer_set::BufferSet;
 use settings::{Settings, Source};
 pub(crate) use state::{Allocation, PoolState};
 use storage_os::{Backoff, PerProcess, lock};

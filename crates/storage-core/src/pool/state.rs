@@ -16,7 +16,7 @@ use crate::backend::backend;
 use crate::internal::is_out_of_memory;
 use crate::ledger::Lease;
 use crate::segment::Backing;
-use crate::{Error, Result, Uuid, orphans};
+use crate::{Device, Error, Result, Uuid, orphans};
 
 /// The idle timeout of a pool that had none and has been dropped, so that nobody can trim it.
 const DROPPED_POOL_TIMEOUT: Duration = Duration::from_millis(500);
@@ -75,24 +75,37 @@ impl PoolState {
 
     /// Wraps adopted memory in a closed pool of one segment and one block.
     pub fn adopt(backing: Backing) -> Result<Allocation> {
-        let (device, size) = (backing.device, backing.size);
+        let pool = Self::over("adopted", backing.device, vec![backing])?;
+        lock(&pool.inner).is_closed = true;
+        Ok(pool.hold_segment(0))
+    }
+
+    /// A pool that never grows, whose segments are adopted memory with one slot each.
+    pub(super) fn over(name: &str, device: Device, backings: Vec<Backing>) -> Result<Arc<Self>> {
         let pool = Self::new(Settings {
-            name: Some("adopted".into()),
+            name: Some(name.into()),
             backend: backend(device.backend())?,
             device,
             uuid: if device.is_host() { Uuid::default() } else { device.info()?.uuid },
             granularity: 1,
-            budget: size,
+            budget: backings.iter().map(|backing| backing.size).sum(),
             alignment: 1,
             idle_timeout: None,
             source: Source::Backend(None),
         });
-        let segment = SegmentState::new(backing, 1, &pool.settings)?;
-        let mut inner = lock(&pool.inner);
-        inner.is_closed = true;
-        let segment = inner.allocator.add_segment(segment);
-        let span = inner.allocator.carve(segment, 0, size);
-        Ok(pool.hold(&mut inner.allocator, span))
+        for backing in backings {
+            let segment = SegmentState::new(backing, 1, &pool.settings)?;
+            lock(&pool.inner).allocator.add_segment(segment);
+        }
+        Ok(pool)
+    }
+
+    /// Allocates the whole of `segment`, which must be empty.
+    pub(super) fn hold_segment(self: &Arc<Self>, segment: u32) -> Allocation {
+        let allocator = &mut lock(&self.inner).allocator;
+        let size = allocator.segment(segment).backing().size;
+        let span = allocator.carve(segment, 0, size);
+        self.hold(allocator, span)
     }
 
     #[inline(always)]

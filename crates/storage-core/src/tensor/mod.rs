@@ -1,6 +1,12 @@
 //! A typed, strided view of a storage.
 
+#[cfg(feature = "ndarray")]
+mod arrays;
+#[cfg(feature = "serde")]
+mod by_reference;
 mod layout;
+mod unique;
+mod views;
 
 use std::fmt;
 use std::ops::Range;
@@ -8,8 +14,11 @@ use std::ops::Range;
 use crate::backend::{Backend, backend};
 use crate::internal::zeroed;
 use crate::{DType, Device, Element, Error, Pool, Result, Storage, StorageMut};
+#[cfg(feature = "serde")]
+pub use by_reference::TensorTable;
 pub use layout::CompactView;
 use layout::{Dims, Strides};
+pub use unique::TensorMut;
 
 /// A [`Storage`] with a dtype, shape, strides and offset. Every element lies inside the storage.
 ///
@@ -87,6 +96,11 @@ impl Tensor {
         &self.storage
     }
 
+    /// Freezes the storage in place. See [`Storage::try_freeze`].
+    pub fn try_freeze(&mut self) -> Result<()> {
+        self.storage.try_freeze()
+    }
+
     /// The device that has the elements.
     #[inline]
     pub fn device(&self) -> Device {
@@ -160,10 +174,7 @@ impl Tensor {
     /// The elements of a contiguous, frozen host tensor. See [Soundness](crate#soundness).
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
         self.expect::<T>()?;
-        match self.as_bytes()? {
-            [] => Ok(&[]),
-            bytes => bytemuck::try_cast_slice(bytes).map_err(|why| Error::invalid("tensor", why)),
-        }
+        cast(self.as_bytes()?)
     }
 
     /// A row-major copy of the elements of any tensor.
@@ -264,6 +275,14 @@ impl Tensor {
             self.storage.read(start + at, part)?;
             copy.write(at, part)
         })
+    }
+}
+
+/// An empty slice need not be aligned.
+fn cast<T: Element>(bytes: &[u8]) -> Result<&[T]> {
+    match bytes {
+        [] => Ok(&[]),
+        bytes => bytemuck::try_cast_slice(bytes).map_err(|why| Error::invalid("tensor", why)),
     }
 }
 

@@ -2,6 +2,8 @@
 
 mod adoption;
 mod aliasing;
+#[cfg(feature = "ndarray")]
+mod arrays;
 mod cgroups;
 mod forks;
 mod handles;
@@ -11,11 +13,14 @@ mod pools;
 mod scale;
 mod sizes;
 mod tensors;
+mod views;
 
 fn main() {
     test_support::run(&[
         adoption::TESTS,
         aliasing::TESTS,
+        #[cfg(feature = "ndarray")]
+        arrays::TESTS,
         cgroups::TESTS,
         forks::TESTS,
         handles::TESTS,
@@ -25,5 +30,6 @@ fn main() {
         scale::TESTS,
         sizes::TESTS,
         tensors::TESTS,
+        views::TESTS,
     ]);
 }

@@ -15,6 +15,7 @@ use crate::restrictions::{self, Demoter};
 use crate::{LONG, role};
 
 const TEST: &str = "TENSORLEND_TEST_NAME";
+const REPORT: &str = "this test ran ";
 const SKIPPED: i32 = 77;
 const NEEDS_ROOT: i32 = 78;
 
@@ -57,6 +58,11 @@ pub fn skip(reason: &str) -> ! {
     process::exit(SKIPPED)
 }
 
+/// Says how a test ran that can run in several ways. It is printed even if the test passes.
+pub fn report(how: &str) {
+    println!("{REPORT}{how}");
+}
+
 /// Like [`skip`], unless the harness took root away and can start the test again with it.
 pub(crate) fn ask_for_root() -> ! {
     println!("needs root, to run a process as another user");
@@ -72,6 +78,9 @@ fn supervise(name: &str, path: &str, demoter: Option<&Demoter>) -> Result<Comple
         ending = attempt(path, |_, _| Ok(restrictions::as_root()))?;
     }
     let Ending { status, output, is_late } = ending;
+    for how in output.lines().filter_map(|line| line.strip_prefix(REPORT)) {
+        println!("\nNOTE {name} ran {how}");
+    }
     match status.code() {
         // A panic on one of the library's threads changes no exit status.
         Some(0) if !output.contains("thread 'tensorlend") => Ok(Completion::Completed),

@@ -8,6 +8,7 @@
 //! `TENSORLEND_TEST_RESTRICTIONS` puts every test under any of `unprivileged`, `low-limits`,
 //! `no-huge-pages`, `namespaces`, `gvisor` and `linux-5.10`, joined by commas.
 
+mod camera;
 pub mod census;
 mod child;
 mod container;
@@ -24,9 +25,10 @@ mod role;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+pub use camera::Camera;
 pub use child::{Child, fork, spawn, spawn_in_namespaces};
 pub use data::{KIB, MIB, address, assert_filled, assert_pinned, fill, filled, pool_of, scribble};
-pub use harness::{Test, run, skip};
+pub use harness::{Test, report, run, skip};
 pub use link::Link;
 pub use resident::{resident_segment_bytes, wait_until_resident};
 

@@ -107,6 +107,17 @@ pub fn cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
 }
 
+/// The page faults that the calling thread has had.
+pub fn page_faults() -> i64 {
+    // SAFETY: zeros are a valid `rusage`, and the call writes only that.
+    let usage = unsafe {
+        let mut usage: libc::rusage = mem::zeroed();
+        assert_eq!(libc::getrusage(libc::RUSAGE_THREAD, &raw mut usage), 0);
+        usage
+    };
+    usage.ru_minflt + usage.ru_majflt
+}
+
 /// Runs `body` while its thread is sent signal after signal, with a handler that does nothing.
 pub fn under_signals<T: Send>(body: impl FnOnce() -> T + Send) -> T {
     extern "C" fn ignore(_: libc::c_int) {}
@@ -174,6 +185,12 @@ pub fn refuse_huge_pages() {
 /// Makes `send` on a socket fail for lack of kernel memory, in this thread and what it starts.
 pub fn refuse_sends() {
     refuse(libc::SYS_sendto, Vec::new(), libc::ENOBUFS);
+}
+
+/// Makes `DMA_BUF_IOCTL_SYNC` fail, in this thread and what it starts.
+pub fn refuse_dma_buf_sync() {
+    let request = rustix::ioctl::opcode::write::<u64>(b'b', 0).cast_signed();
+    refuse(libc::SYS_ioctl, when(&[(1, SeccompCmpOp::Eq, request)]), libc::EIO);
 }
 
 /// A rule that matches when each numbered argument compares so with its value.
