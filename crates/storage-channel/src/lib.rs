@@ -20,6 +20,8 @@
 //! # Ok::<(), storage_channel::Error>(())
 //! ```
 
+#[cfg(feature = "tokio")]
+mod asynchronous;
 mod codec;
 mod connection;
 mod contents;
@@ -43,6 +45,8 @@ mod token;
 mod topic;
 mod wait;
 
+#[cfg(feature = "tokio")]
+pub use asynchronous::{AsyncConnection, AsyncListener, AsyncSubscriber};
 pub use connection::{Connection, Receiver, Sender, pair};
 pub use error::{Error, Limit, Result};
 pub use listener::{Listener, connect, listen};

@@ -15,6 +15,8 @@ mod packet;
 mod receiver;
 mod record;
 mod record_decoder;
+#[cfg(feature = "tokio")]
+mod room;
 mod sender;
 mod subscription;
 mod unclaimed;
@@ -34,6 +36,8 @@ pub use devices::stream_order::{finish_sends, has_unfinished_sends};
 pub(crate) use feed::{Feed, Turn};
 pub(crate) use packet::refuse;
 pub use receiver::Receiver;
+#[cfg(feature = "tokio")]
+pub(crate) use room::Room;
 pub use sender::Sender;
 pub(crate) use subscription::Subscription;
 use unclaimed::{Halves, UnclaimedEnd, start};

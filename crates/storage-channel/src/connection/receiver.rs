@@ -82,6 +82,10 @@ impl Receiver {
                 deadline.left().ok_or(Error::Timeout)?;
             }
         }
+        if self.endpoint.doorbell.get().is_some() {
+            // A press can come after its message was taken, and would keep an event loop awake.
+            try_lock(&self.endpoint.inbound).inspect(|it| it.update_doorbell(&self.endpoint));
+        }
         Err(Error::Timeout)
     }
 
@@ -238,5 +242,33 @@ impl Drop for Receiver {
 impl fmt::Debug for Receiver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Receiver")
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use rustix::event::PollFlags;
+
+    use super::*;
+
+    #[test]
+    fn a_receive_that_times_out_clears_a_late_press_of_the_doorbell() {
+        let (here, there) = crate::pair().unwrap();
+        let (_sender, receiver) = there.split().unwrap();
+        let fd = receiver.poll_fd().unwrap();
+        here.send(&Message::default()).unwrap();
+        receiver.recv().unwrap();
+        // The I/O thread may still be handling packets, which also clears the doorbell or holds it.
+        for _ in 0..3 {
+            receiver.endpoint.press_doorbell();
+            let is_cleared = || {
+                assert!(matches!(
+                    receiver.recv_timeout(Duration::from_millis(10)),
+                    Err(Error::Timeout)
+                ));
+                !Deadline::new(Duration::ZERO, false).poll(fd, PollFlags::IN).unwrap()
+            };
+            assert!(std::iter::repeat_with(is_cleared).take(1000).any(|is_cleared| is_cleared));
+        }
     }
 }

@@ -17,8 +17,12 @@
 //! ```
 
 mod codec;
+#[cfg(feature = "serde")]
+mod typed;
 mod value;
 
+#[cfg(feature = "serde")]
+pub use typed::{from_message, to_message};
 pub use value::{Framework, Value};
 
 use crate::{Kind, Message, Result};

@@ -1,7 +1,10 @@
 //! Connections, through the public API and with real processes.
 
+#[cfg(feature = "tokio")]
+mod asynchronous;
 mod backends;
 mod broken_peers;
+mod cameras;
 mod containers;
 mod costs;
 mod crashes;
@@ -28,13 +31,18 @@ mod token_failures;
 mod tokens;
 mod topic_failures;
 mod topics;
+#[cfg(feature = "serde")]
+mod typed;
 mod users;
 mod waiting;
 
 fn main() {
     test_support::run(&[
+        #[cfg(feature = "tokio")]
+        asynchronous::TESTS,
         backends::TESTS,
         broken_peers::TESTS,
+        cameras::TESTS,
         containers::TESTS,
         costs::TESTS,
         crashes::TESTS,
@@ -60,6 +68,8 @@ fn main() {
         tokens::TESTS,
         topic_failures::TESTS,
         topics::TESTS,
+        #[cfg(feature = "serde")]
+        typed::TESTS,
         users::TESTS,
         waiting::TESTS,
     ]);
