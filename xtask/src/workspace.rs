@@ -55,6 +55,13 @@ impl Workspace {
         features.filter(|&feature| feature != "default").collect()
     }
 
+    /// The crate and feature that the facade's `feature` turns on, if it does nothing else.
+    pub fn forwarded_feature(&self, feature: &str) -> Option<(&str, &str)> {
+        let facade = self.packages().iter().find(|package| package.name == FACADE)?;
+        let [only] = facade.features.get(feature)?.as_slice() else { return None };
+        only.split_once('/')
+    }
+
     /// `cargo` in the root, with `words` split at spaces.
     pub fn cargo(&self, words: &str) -> Command {
         let mut command = Command::new("cargo");

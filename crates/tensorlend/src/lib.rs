@@ -21,6 +21,10 @@
 //! | `gds` (default) | The `gds` module, and GPUDirect Storage for checkpoints on CUDA devices |
 //! | `privateuse` (default) | The `privateuse` module: hooks and C plug-ins for third-party devices |
 //! | `vulkan` (default) | The `vulkan` module, and `vulkan:N` devices |
+//! | `half` | `half::f16` and `half::bf16` as elements |
+//! | `ndarray` | `Tensor::as_array`, `Tensor::from_array` and `TensorMut::as_array_mut` |
+//! | `serde` | `object::to_message` and `object::from_message`, for your own types with tensors |
+//! | `tokio` | `AsyncListener`, `AsyncConnection` and `AsyncSubscriber` |
 //!
 //! On a system other than Linux the crate builds, so that portable programs can depend on it, but
 //! has only `gds` and `cli`, whose calls fail with "unsupported platform".
@@ -43,12 +47,19 @@ cfg_if::cfg_if! {
             Terms, Token, TokenFault, connect, export, listen, object, pair, queue, redeem, revoke,
             shared_queue,
         };
+        #[cfg(feature = "tokio")]
+        pub use storage_channel::{AsyncConnection, AsyncListener, AsyncSubscriber};
         pub use storage_checkpoint as checkpoint;
         pub use storage_checkpoint::{Checkpoint, Loader, Saver, load, save};
         pub use storage_core as storage;
         pub use storage_core::{
-            DType, Device, Handle, Pool, Sharing, Storage, StorageMut, Stream, Tensor,
+            BufferSet, DType, Device, Handle, Pool, Sharing, Storage, StorageMut, Stream, Tensor,
+            TensorMut,
         };
+        #[cfg(feature = "half")]
+        pub use storage_core::half;
+        #[cfg(feature = "ndarray")]
+        pub use storage_core::ndarray;
         #[cfg(feature = "cuda")]
         pub use storage_cuda as cuda;
         #[cfg(feature = "privateuse")]
@@ -67,3 +78,7 @@ pub use storage_gds as gds;
 #[cfg(doctest)]
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 struct Readme;
+
+#[cfg(all(doctest, feature = "half", feature = "ndarray", feature = "serde", feature = "tokio"))]
+#[doc = include_str!("../../../docs/rust.md")]
+struct RustGuide;

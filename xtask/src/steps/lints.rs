@@ -41,8 +41,19 @@ pub fn each_crate(runner: &mut Runner) -> Result<()> {
 }
 
 pub fn each_feature(runner: &mut Runner) -> Result<()> {
-    let alone = runner.workspace.facade_features().into_iter();
-    let alone = alone.map(|feature| format!("--no-default-features --features {feature}"));
+    let mut alone = Vec::new();
+    for feature in runner.workspace.facade_features() {
+        // Linting that one crate spares a build of the facade's tests and of every crate between.
+        match runner.workspace.forwarded_feature(feature) {
+            Some((package, theirs)) => {
+                let words = format!("clippy --package {package} --features {theirs}");
+                deny_warnings(runner, runner.workspace.cargo(&words));
+            }
+            None => alone.push(feature),
+        }
+    }
+    let alone =
+        alone.into_iter().map(|feature| format!("--no-default-features --features {feature}"));
     for features in
         ["--no-default-features", "--all-features"].map(String::from).into_iter().chain(alone)
     {
