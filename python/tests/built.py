@@ -28,8 +28,10 @@ def _built(build: Callable[[], str]) -> Callable[[], Path]:
 
 
 def _example(name: str) -> str:
-    # With the crates that the Rust tests select, cargo can reuse their build.
+    # With the crates and features that the Rust tests select, cargo can reuse their build.
     build = f"cargo build --workspace --exclude tensorlend-bench --example {name}"
+    for feature in ("half", "ndarray", "serde", "tokio"):
+        build += f" --features=tensorlend/{feature}"
     output = run(*build.split(), "--message-format=json", cwd=ROOT, timeout=None).stdout
     messages = map(json.loads, output.splitlines())
     made = (it for it in messages if "filenames" in it and it["target"]["name"] == name)
@@ -50,6 +52,11 @@ def mock_rocm_module() -> str:
 @_built
 def rust_peer() -> str:
     return _example("python_peer")
+
+
+@_built
+def rust_inference_server() -> str:
+    return _example("inference_server")
 
 
 @_built

@@ -105,7 +105,19 @@ impl Tensor {
         let bytes = bytes.as_bytes();
         storage_core::Error::check_bounds(offset, bytes.len(), self.nbytes()).or_raise()?;
         let start = self.inner.span().start + offset;
-        data.py().detach(|| self.inner.storage().write(start, bytes)).or_raise()
+        // The clone counts as a view, which keeps another thread from freezing the memory meanwhile.
+        let storage = self.inner.storage().clone();
+        data.py().detach(move || storage.write(start, bytes)).or_raise()
+    }
+
+    /// Makes the memory read-only in place, here and wherever it is sent, so that a Rust receiver can
+    /// take a slice of it. It raises `InvalidError` while anything else views the memory: an array,
+    /// another tensor, a message or another process. An address from `data_ptr` counts as a view for
+    /// as long as this object lives.
+    #[allow(unsafe_code, reason = "Python's objects are never unique")]
+    fn freeze(&self) -> PyResult<()> {
+        // SAFETY: this thread has the GIL, and a call that writes or lends without it has a clone.
+        unsafe { storage_core::internal::freeze_in_place(self.inner.storage()) }.or_raise()
     }
 
     /// Puts sends, copies and reuse after the work that `stream` has or will have on the memory.
@@ -152,6 +164,12 @@ impl Tensor {
     #[getter]
     fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         numpy::interface(py, &self.inner, || self.data_ptr())
+    }
+
+    #[getter]
+    fn __array_struct__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let view = Self::from(self.inner.clone());
+        numpy::interface_struct(py, &self.inner, || view.data_ptr().map(|address| (view, address)))
     }
 
     fn __repr__(&self) -> String {

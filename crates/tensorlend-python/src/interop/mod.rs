@@ -1,5 +1,6 @@
 //! Tensors to and from other libraries, none of which is linked or required.
 
+mod array_struct;
 pub mod deferring;
 pub mod dlpack;
 pub mod foreign;

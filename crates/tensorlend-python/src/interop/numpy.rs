@@ -1,11 +1,13 @@
 //! NumPy, through the array interface.
 
+use pyo3::exceptions::PyAttributeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use storage_channel::object::Framework;
 use storage_core::{DType, Device, Sharing, Tensor};
 
+use super::array_struct;
 use super::foreign::{Foreign, Layout};
 use super::library::Library;
 use crate::arguments::{Dims, Shape};
@@ -17,12 +19,17 @@ struct NumPy {
     scalars: Py<PyAny>,
     array: Py<PyAny>,
     asarray: Py<PyAny>,
+    /// Before 1.23, an array does not keep the capsule of `__array_struct__`.
+    keeps_capsules: bool,
 }
 
 static NUMPY: Library<NumPy> = Library::new("numpy", |numpy| {
     let get = |name| numpy.getattr(name).map(Bound::unbind);
     let scalars = [get("bool_")?, get("integer")?, get("inexact")?];
+    let version: String = numpy.getattr("__version__")?.extract()?;
+    let release = version.split('.').map_while(|number| number.parse::<u32>().ok());
     Ok(NumPy {
+        keeps_capsules: release.ge([1, 23]),
         ndarray: get("ndarray")?,
         memmap: get("memmap")?,
         scalars: PyTuple::new(numpy.py(), scalars)?.into_any().unbind(),
@@ -100,6 +107,20 @@ pub fn interface<'py>(
     interface.set_item(intern!(py, "strides"), strides)?;
     interface.set_item(intern!(py, "data"), (address()?, is_frozen))?;
     Ok(interface)
+}
+
+/// The value of `__array_struct__`. `expose` gives a new view of the tensor, and its address. Without
+/// this attribute NumPy goes on to `__array_interface__`, which also has the errors.
+pub fn interface_struct<'py, V: Send>(
+    py: Python<'py>,
+    tensor: &Tensor,
+    expose: impl FnOnce() -> PyResult<(V, usize)>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let is_kept = NUMPY.if_imported(py)?.is_some_and(|numpy| numpy.keeps_capsules);
+    match type_string(py, tensor)?.filter(|_| is_kept) {
+        Some(name) => array_struct::capsule(py, tensor, &name, expose()?),
+        None => Err(PyAttributeError::new_err("__array_struct__")),
+    }
 }
 
 /// A NumPy array over `tensor`, made from the object that `wrap` returns. `None` if NumPy is not
