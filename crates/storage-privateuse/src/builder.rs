@@ -7,7 +7,7 @@ use storage_core::backend::{self, Memory};
 use storage_core::{Device, Error, Result};
 
 use crate::backend::{PrivateUse, Sharing};
-use crate::driver::Driver;
+use crate::driver::{Driver, Language};
 use crate::events::{EventPool, IpcEventHooks};
 use crate::memory::DeviceMemory;
 use crate::route::IpcRoute;
@@ -26,11 +26,11 @@ pub struct Builder<H: Hooks> {
 impl<H: Hooks> Builder<H> {
     /// `name` is the `npu` of `npu:0`: a lower-case letter, then letters, digits or `_`.
     pub fn new(name: &str, hooks: H) -> Self {
-        Self::labelled(name, name, hooks)
+        Self::labelled(name, name, Language::Rust, hooks)
     }
 
-    pub(crate) fn labelled(name: &str, label: &str, hooks: H) -> Self {
-        let driver = Arc::new(Driver::new(name.into(), label.into(), hooks));
+    pub(crate) fn labelled(name: &str, label: &str, language: Language, hooks: H) -> Self {
+        let driver = Arc::new(Driver::new(name.into(), label.into(), language, hooks));
         let backend = PrivateUse { driver, sharing: None, record: None, adoption: None };
         Self { backend, has_ipc_events: false }
     }

@@ -10,19 +10,40 @@ use storage_core::{Error, Result};
 
 use crate::{HookError, HookResult, Hooks};
 
+/// What a vendor wrote its hooks in, which decides their names in errors.
+#[derive(Clone, Copy)]
+pub(crate) enum Language {
+    Rust,
+    C,
+}
+
+impl Language {
+    /// The vendor's name for the method `hook` of our traits.
+    fn name_of(self, hook: &str) -> &str {
+        match (self, hook) {
+            (Self::C, "export") => "export_memory",
+            (Self::C, "import") => "import_memory",
+            // In C this is two hooks, and the reason says which one failed.
+            (Self::C, "devices") => "listing its devices",
+            _ => hook,
+        }
+    }
+}
+
 pub(crate) struct Driver<H> {
     pub hooks: H,
     pub name: String,
     /// The back end's name in errors, which for a plug-in includes its path.
     pub label: String,
+    language: Language,
     started_in: OnceBox<Generation>,
     /// Only the process `started_in` uses this cell, so a child may inherit it locked.
     devices: OnceCell<Vec<DeviceInfo>>,
 }
 
 impl<H: Hooks> Driver<H> {
-    pub fn new(name: String, label: String, hooks: H) -> Self {
-        Self { hooks, name, label, started_in: OnceBox::new(), devices: OnceCell::new() }
+    pub fn new(name: String, label: String, language: Language, hooks: H) -> Self {
+        Self { hooks, name, label, language, started_in: OnceBox::new(), devices: OnceCell::new() }
     }
 
     /// Whether hooks may run. They may not in a child forked after the driver was started.
@@ -87,11 +108,12 @@ impl<H: Hooks> Driver<H> {
 
     fn catch_errors<T>(&self, call: &str, hook: impl FnOnce(&H) -> HookResult<T>) -> Result<T> {
         let result = catch_unwind(AssertUnwindSafe(|| hook(&self.hooks)));
+        let name = self.language.name_of(call);
         result.unwrap_or_else(|_| Err("the hook panicked".into())).map_err(|error| match error {
             HookError { reason, is_refusal: true } if call == "export" => {
                 Error::not_lendable(format!("{} cannot export it: {reason}", self.label))
             }
-            HookError { reason, .. } => Error::backend(&self.label, call, reason),
+            HookError { reason, .. } => Error::backend(&self.label, name, reason),
         })
     }
 }

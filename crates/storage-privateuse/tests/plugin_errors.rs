@@ -100,6 +100,35 @@ fn a_failing_hook_is_named_with_its_reason() {
 }
 
 #[test]
+fn errors_name_the_hooks_as_the_header_does() {
+    let hooks = r#"
+        int32_t no_info(uint32_t d, tl_device_info *i, tl_error *e) { return fail(e, "no"); }
+        int32_t no_export(void *a, const tl_bytes *i, tl_export *x, tl_error *e) { return 7; }
+        int32_t refuse(void *a, const tl_bytes *i, tl_export *x, tl_error *e) {
+            return TL_NOT_EXPORTABLE;
+        }
+        int32_t no_import(uint32_t d, size_t n, const tl_export *x, void **a, tl_error *e) {
+            return 8;
+        }"#;
+    let round_trip = |name, change| {
+        let device = first_device(variant(name, hooks, change));
+        let (route, pool) = (device.route(&format!("{name}-ipc"))?, Pool::builder(device).build()?);
+        let storage = pool.allocate(1)?;
+        // SAFETY: no byte is touched.
+        let (memory, _) = unsafe { storage.memory() }?;
+        route.import(device, 1, route.export(memory, None)?).map(drop)
+    };
+    for (name, change, expected) in [
+        ("unlisted", "t.device_info = no_info", "listing its devices failed: device_info: no"),
+        ("unexported", "t.export_memory = no_export", "export_memory failed"),
+        ("refused", "t.export_memory = refuse", "TL_NOT_EXPORTABLE from export_memory"),
+        ("unimported", "t.import_memory = no_import", "import_memory failed"),
+    ] {
+        assert_fails(round_trip(name, change), &[&format!("lib{name}.so"), expected]);
+    }
+}
+
+#[test]
 fn an_export_with_impossible_counts_is_an_error() {
     let hook = "static int32_t bad(void *a, const tl_bytes *i, tl_export *x, tl_error *e) {
         x->fd_count = 99;

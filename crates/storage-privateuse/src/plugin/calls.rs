@@ -34,18 +34,20 @@ macro_rules! call {
         // SAFETY: the plug-in follows the ABI. Each pointer is either its own and not yet released,
         // or borrowed for this call with the length that is passed beside it.
         let status = unsafe { hook($($argument,)* &raw mut text) };
-        check_status(status, &text)
+        check_status(stringify!($hook), status, &text)
     }};
 }
 
-fn check_status(status: i32, text: &abi::ErrorText) -> HookResult {
+fn check_status(hook: &str, status: i32, text: &abi::ErrorText) -> HookResult {
     if status == abi::OK {
         return Ok(());
     }
     let text = Some(abi::text(text)).filter(|text| !text.is_empty());
     let text = text.as_deref().unwrap_or("it gave no reason");
     match status {
-        abi::NOT_EXPORTABLE => Err(HookError::not_exportable(text)),
+        abi::NOT_EXPORTABLE => {
+            Err(HookError::not_exportable(format!("{text} (TL_NOT_EXPORTABLE from {hook})")))
+        }
         _ => Err(format!("{text} (status {status})").into()),
     }
 }

@@ -13,6 +13,7 @@ use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use storage_core::backend::delay_fork;
 use storage_core::{Error, Result};
 
+use crate::driver::Language;
 use crate::{Builder, lock};
 use abi::Table;
 use calls::CHooks;
@@ -124,7 +125,7 @@ fn with_capabilities(name: &str, label: &str, table: Table) -> Result<Builder<CH
     if !has!(device_count, device_info, allocate, free, read, write, synchronize) {
         return Err("every required hook is NULL".into());
     }
-    let mut builder = Builder::labelled(name, label, CHooks(table));
+    let mut builder = Builder::labelled(name, label, Language::C, CHooks(table));
     if has!(export_memory, import_memory, close_memory) {
         builder = builder.ipc();
     }
