@@ -38,6 +38,7 @@ pub struct Enrolment {
     pub(crate) device: String,
     pub(crate) route: String,
     pub(crate) set_up: Arc<dyn Fn() -> Outcome + Send + Sync>,
+    pub(crate) command: Option<Vec<OsString>>,
     pub(crate) environment: Vec<Variable>,
     pub(crate) options: Adjust<Options>,
     pub(crate) pool: Adjust<PoolBuilder>,
@@ -52,6 +53,7 @@ pub struct Enrolment {
     pub(crate) memory_in_use: Option<Measure>,
     pub(crate) forbidden_output: Vec<String>,
     pub(crate) known_failures: Vec<(String, String)>,
+    pub(crate) skipped: Vec<(String, String)>,
     pub(crate) if_absent: Option<String>,
 }
 
@@ -64,6 +66,7 @@ impl Enrolment {
             device: device.into(),
             route: route.into(),
             set_up: Arc::new(|| Ok(())),
+            command: None,
             environment: Vec::new(),
             options: Arc::new(|options| options),
             pool: Arc::new(|pool| pool),
@@ -78,6 +81,7 @@ impl Enrolment {
             memory_in_use: None,
             forbidden_output: Vec::new(),
             known_failures: Vec::new(),
+            skipped: Vec::new(),
             if_absent: None,
         }
     }
@@ -85,6 +89,12 @@ impl Enrolment {
     /// Runs first in each process, to register the back end.
     pub fn set_up(self, set_up: impl Fn() -> Outcome + Send + Sync + 'static) -> Self {
         Self { set_up: Arc::new(set_up), ..self }
+    }
+
+    /// Starts each process with this program and arguments, which must lead to
+    /// [`Suite::new`](crate::Suite::new). The default is the running program with its arguments.
+    pub fn command(self, words: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        Self { command: Some(words.into_iter().map(Into::into).collect()), ..self }
     }
 
     /// Sets an environment variable in each process.
@@ -170,6 +180,12 @@ impl Enrolment {
     /// Declares that the case called `case` fails, and why. It is then an error if it passes.
     pub fn known_failure(mut self, case: &str, reason: &str) -> Self {
         self.known_failures.push((case.into(), reason.into()));
+        self
+    }
+
+    /// Skips the case called `case`, giving `reason`.
+    pub fn skip(mut self, case: &str, reason: &str) -> Self {
+        self.skipped.push((case.into(), reason.into()));
         self
     }
 

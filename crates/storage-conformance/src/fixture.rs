@@ -4,11 +4,11 @@ use std::cell::Cell;
 use std::env;
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::process::Command;
 
+use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
-use tempfile::TempDir;
 
 use crate::enrolment::Variable;
 use crate::peer::Peer;
@@ -23,18 +23,22 @@ const RUNNER_VARIABLE: &str = "TENSORLEND_TEST_RUNNER";
 
 pub(crate) struct Fixture<'a> {
     pub enrolment: &'a Enrolment,
-    folder: TempDir,
+    /// This file has no name, so a run that is killed leaves nothing behind.
+    output: File,
     last_name: Cell<u32>,
 }
 
 impl<'a> Fixture<'a> {
     pub fn new(enrolment: &'a Enrolment) -> Outcome<Self> {
-        Ok(Self { enrolment, folder: TempDir::new()?, last_name: Cell::new(0) })
+        let output = tempfile::tempfile()?;
+        fcntl_setfl(&output, OFlags::APPEND)?;
+        Ok(Self { enrolment, output, last_name: Cell::new(0) })
     }
 
     /// Returns all that the case's processes have printed.
     pub fn output(&self) -> String {
-        let bytes = fs::read(self.folder.path().join("output")).unwrap_or_default();
+        let path = format!("/proc/self/fd/{}", self.output.as_raw_fd());
+        let bytes = fs::read(path).unwrap_or_default();
         String::from_utf8_lossy(&bytes).into_owned()
     }
 
@@ -45,20 +49,23 @@ impl<'a> Fixture<'a> {
     pub fn start_with(&self, role: &'static str, variable: Option<Variable>) -> Outcome<Peer> {
         let runner = env::var(RUNNER_VARIABLE).unwrap_or_default();
         let mut words: Vec<OsString> = runner.split_whitespace().map(Into::into).collect();
-        words.push(env::current_exe()?.into());
+        match &self.enrolment.command {
+            Some(command) => words.extend_from_slice(command),
+            // The arguments are passed on, in case the program's enrolments depend on them.
+            None => {
+                words.extend([env::current_exe()?.into()].into_iter().chain(env::args_os().skip(1)))
+            }
+        }
+        let (program, arguments) = words.split_first().ok_or("the command is empty")?;
         let (ours, theirs) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-        let output = self.folder.path().join("output");
-        let output = File::options().create(true).append(true).open(output)?;
-        // The arguments are passed on, in case the program's enrolments depend on them.
-        let process = Command::new(&words[0])
-            .args(&words[1..])
-            .args(env::args_os().skip(1))
+        let process = Command::new(program)
+            .args(arguments)
             .envs(self.enrolment.environment.iter().cloned().chain(variable))
             .env(ENROLMENT_VARIABLE, &self.enrolment.name)
             .stdin(theirs)
-            .stdout(output.try_clone()?)
-            .stderr(output)
+            .stdout(self.output.try_clone()?)
+            .stderr(self.output.try_clone()?)
             .spawn()
             .map_err(|cause| format!("cannot start {words:?}: {cause}"))?;
         Peer::new(role, process, ours)

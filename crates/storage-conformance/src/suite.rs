@@ -22,7 +22,7 @@ pub enum Verdict {
     Failed(String),
     /// The case failed, as [`Enrolment::known_failure`] declared with this reason.
     KnownFailure(String),
-    /// The device is missing. The text is the reason given to [`Enrolment::skip_if_absent`].
+    /// The text is the reason given to [`Enrolment::skip`] or [`Enrolment::skip_if_absent`].
     Skipped(String),
 }
 
@@ -122,6 +122,9 @@ impl Entry {
         let enrolment = &*self.enrolment;
         if self.is_duplicate {
             return Verdict::Failed(format!("two enrolments are called {:?}", enrolment.name));
+        }
+        if let Some((_, why)) = enrolment.skipped.iter().find(|(case, _)| case == self.case.name) {
+            return Verdict::Skipped(why.clone());
         }
         let outcome = self.run_case();
         if let (Err(_), Some(reason)) = (&outcome, &enrolment.if_absent)

@@ -7,6 +7,7 @@
  * EXAMPLE_NPU_IPC=0        a driver that cannot share, so tensors take the staged copy
  *
  * The example_npu_ functions stand for the vendor's own runtime; tensorlend does not call them.
+ * The test hooks at the end let `tensorlend conformance` reach that runtime.
  */
 #define _GNU_SOURCE
 #include <errno.h>
@@ -22,6 +23,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "tensorlend_conformance.h"
 #include "tensorlend_plugin.h"
 
 enum { PHYSICAL_DEVICES = 2 };
@@ -399,4 +401,61 @@ const tl_plugin *tensorlend_plugin(void) {
     };
     const char *ipc = getenv("EXAMPLE_NPU_IPC");
     return ipc && !strcmp(ipc, "0") ? &without_ipc : &with_ipc;
+}
+
+/* Test hooks, which only `tensorlend conformance` calls */
+
+static int32_t test_stream(uint32_t device, uint64_t *stream, tl_error *error) {
+    return (*stream = example_npu_stream()) ? TL_OK : fail(error, "cannot start a stream");
+}
+
+static int32_t test_launch(uint32_t device, uint64_t stream, void (*run)(void *), void *argument,
+                           tl_error *error) {
+    if (example_npu_launch(device, stream, run, argument)) return fail(error, "out of host memory");
+    return TL_OK;
+}
+
+typedef struct {
+    void *start;
+    size_t len;
+    uint8_t byte;
+} filling;
+
+static void fill_kernel(void *argument) {
+    filling *f = argument;
+    memset(f->start, f->byte, f->len);
+    free(f);
+}
+
+static int32_t test_fill(uint32_t device, uint64_t stream, uint64_t address, size_t len,
+                         uint8_t byte, tl_error *error) {
+    filling *f = malloc(sizeof *f);
+    if (!f) return fail(error, "out of host memory");
+    *f = (filling){(void *)(uintptr_t)address, len, byte};
+    return test_launch(device, stream, fill_kernel, f, error) ? (free(f), TL_FAILED) : TL_OK;
+}
+
+static int32_t test_malloc(uint32_t device, size_t len, uint64_t *address, tl_error *error) {
+    return (*address = example_npu_malloc(device, len)) ? TL_OK : fail(error, "out of memory");
+}
+
+static int32_t test_memory_in_use(uint32_t device, uint64_t *bytes, tl_error *error) {
+    *bytes = 0;
+    pthread_mutex_lock(&buffers_lock);
+    for (buffer *it = buffers; it; it = it->next) *bytes += it->device == device ? it->len : 0;
+    pthread_mutex_unlock(&buffers_lock);
+    return TL_OK;
+}
+
+const tl_conformance *tensorlend_conformance(void) {
+    static const tl_conformance hooks = {
+        .version = TL_CONFORMANCE_VERSION,
+        .create_stream = test_stream,
+        .launch = test_launch,
+        .fill = test_fill,
+        .device_malloc = test_malloc,
+        .device_free = example_npu_free,
+        .memory_in_use = test_memory_in_use,
+    };
+    return &hooks;
 }

@@ -23,6 +23,18 @@ fn the_demo_lends_a_plugins_memory() {
     assert_has(&succeeds(demo.env("EXAMPLE_NPU_IPC", "0")), &["staged copies", "Every check held"]);
 }
 
+fn a_strict_demo_refuses_a_copy_and_says_why() {
+    let (folder, library) = faulty_plugin();
+    let demo = |device| {
+        let mut demo = tensorlend("demo");
+        demo.arg(write_model(folder.path())).args(["--strict", "--device", device, "--plugin"]);
+        demo.arg(&library).env("FAULTY_NPU", "import-fails");
+        demo
+    };
+    fails(&mut demo("npu:0"), &["without a copy", "import_memory failed: the firmware forbids"]);
+    assert_has(&succeeds(&mut demo("npu:1")), &["with no copy", "Every check held"]);
+}
+
 fn doctor_lists_the_plugins_in_the_environment() {
     let (_folder, library) = example_plugin();
     let output = succeeds(tensorlend("doctor").env("TENSORLEND_PLUGINS", library));
@@ -162,6 +174,7 @@ fn the_demo_lends_vulkan_memory() -> Completion {
 fn main() -> ExitCode {
     let mut trials = trials![
         the_demo_lends_a_plugins_memory,
+        a_strict_demo_refuses_a_copy_and_says_why,
         doctor_lists_the_plugins_in_the_environment,
         doctor_finds_an_import_that_always_fails,
         doctor_finds_an_import_that_gives_wrong_bytes,

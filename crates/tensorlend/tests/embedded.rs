@@ -105,6 +105,12 @@ fn doctor_probes_routes_in_copies_of_the_host_program() {
     assert!(!text.contains("lends without a copy"), "{text}");
 }
 
+fn conformance_tests_a_back_end_of_the_host_program() {
+    let output = succeeds(&mut embedded(&["conformance", "--device", "routeless", "a_"]));
+    let skipped = "skip  staged-copy::a_peer_without_the_back_end";
+    assert_has(&output, &["ok    staged-copy::a_queue_carries", skipped, "0 failed, 1 skipped"]);
+}
+
 fn main() -> ExitCode {
     if env::args().nth(1).is_some_and(|first| first == "embedded") {
         return act_as_the_command();
@@ -113,6 +119,7 @@ fn main() -> ExitCode {
         the_demo_lends_device_memory,
         the_demo_reports_staged_copies,
         the_demo_notices_one_wrong_bit,
+        conformance_tests_a_back_end_of_the_host_program,
         a_back_end_that_cannot_start_is_explained,
         doctor_probes_routes_in_copies_of_the_host_program
     ];

@@ -7,6 +7,7 @@ mod state;
 use std::os::fd::{AsFd, OwnedFd};
 use std::{env, io};
 
+use rustix::process::{Signal, set_parent_process_death_signal};
 use serde_json::Value;
 
 use crate::fixture::BARE_VARIABLE;
@@ -23,6 +24,8 @@ pub(crate) fn serve(enrolment: Option<&Enrolment>) -> ! {
 }
 
 fn answer_all(enrolment: Option<&Enrolment>) -> Outcome {
+    // A process that hangs in a driver would not notice that the case has gone.
+    set_parent_process_death_signal(Some(Signal::KILL))?;
     let reply = |outcome: Outcome<Value>, fds: &[OwnedFd]| {
         let reply: Reply = outcome.map_err(|error| error.to_string());
         protocol::send(io::stdin(), &reply, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>())

@@ -34,6 +34,8 @@ pub struct Plugin {
     pub name: String,
     /// The path by which another process can load the same plug-in.
     pub path: PathBuf,
+    /// Whether it has the flag `TL_BINDS_IMPORTER`.
+    pub binds_importer: bool,
 }
 
 /// The plug-ins of this process, in the order of their loading.
@@ -89,7 +91,8 @@ pub unsafe fn load_plugin(path: impl AsRef<Path>) -> Result<Plugin> {
     builder.register().map_err(|error| failed("registering", &error))?;
     let is_searched_for = path.parent() == Some(Path::new(""));
     let absolute = std::path::absolute(path).ok().filter(|_| !is_searched_for);
-    let plugin = Plugin { name, path: absolute.unwrap_or_else(|| path.into()) };
+    let binds_importer = table.flags & abi::BINDS_IMPORTER != 0;
+    let plugin = Plugin { name, path: absolute.unwrap_or_else(|| path.into()), binds_importer };
     loaded.push((address.addr(), plugin.clone()));
     Ok(plugin)
 }

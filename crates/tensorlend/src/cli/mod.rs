@@ -1,6 +1,7 @@
 //! The command line, callable from any program.
 
 mod attach_log;
+mod conformance;
 mod demo;
 mod doctor;
 mod inspect;
@@ -41,6 +42,8 @@ enum Command {
     Inspect(inspect::Arguments),
     /// List the segments that this user can see, with their sizes, owners and holders, and the servers
     Ps(ps::Arguments),
+    /// Run the conformance suite on a device, such as a plug-in's
+    Conformance(conformance::Arguments),
     #[command(name = worker::SUBCOMMAND, hide = true)]
     Worker,
 }
@@ -50,8 +53,9 @@ enum Command {
 ///
 /// `args` starts with the program's name, as [`std::env::args_os`] does. `relaunch` is the program
 /// and leading arguments that reach this function in a new process, such as `["python3", "-m",
-/// "tensorlend"]`. `demo` and `doctor` start their worker processes that way. `serve` takes over
-/// SIGHUP, SIGINT and SIGTERM, and returns after either of the last two or when its terminal closes.
+/// "tensorlend"]`. `demo`, `doctor` and `conformance` start their processes that way. `serve` takes
+/// over SIGHUP, SIGINT and SIGTERM, and returns after either of the last two or when its terminal
+/// closes.
 pub fn run(
     args: impl IntoIterator<Item = impl Into<OsString>>,
     relaunch: impl IntoIterator<Item = impl Into<OsString>>,
@@ -70,6 +74,20 @@ pub fn run(
 }
 
 fn execute(arguments: Arguments, relaunch: &[OsString]) -> anyhow::Result<()> {
+    // One case needs a process without the back end, so the suite says when to register.
+    if let Command::Conformance(conformance::Arguments { plan: Some(plan), .. }) =
+        &arguments.command
+    {
+        #[cfg(feature = "privateuse")]
+        let plugins = arguments.plugins;
+        return conformance::serve(plan, move || {
+            crate::register_backends()?;
+            #[cfg(feature = "privateuse")]
+            plugins.load()?;
+            Ok(())
+        });
+    }
+    let built_in: Vec<_> = storage_core::backend::backends().map(|it| it.name()).collect();
     crate::register_backends()?;
     #[cfg(feature = "privateuse")]
     let relaunch = &[relaunch, &arguments.plugins.load()?].concat();
@@ -79,6 +97,9 @@ fn execute(arguments: Arguments, relaunch: &[OsString]) -> anyhow::Result<()> {
         Command::Serve(arguments) => serve::run(&arguments, &mut io::stdout()),
         Command::Inspect(arguments) => inspect::run(&arguments, &mut io::stdout()),
         Command::Ps(arguments) => ps::run(&arguments, &mut io::stdout()),
+        Command::Conformance(arguments) => {
+            conformance::run(&arguments, &built_in, relaunch, &mut io::stdout())
+        }
         Command::Worker => worker::run(),
     }
 }

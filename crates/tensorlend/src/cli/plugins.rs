@@ -8,7 +8,7 @@ use storage_core::Result;
 
 const VARIABLE: &str = "TENSORLEND_PLUGINS";
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(super) struct Plugins {
     /// Load a device plug-in first, beside those in TENSORLEND_PLUGINS; may be repeated
     #[arg(long, global = true, value_name = "LIBRARY")]

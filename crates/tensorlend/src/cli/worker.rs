@@ -1,5 +1,5 @@
-//! The child processes of `demo` and `doctor`. A worker takes JSON requests from a queue on its
-//! standard input. The first message brings a second queue, for the replies.
+//! The child processes of `demo`, `doctor` and `conformance`. A worker takes JSON requests from a
+//! queue on its standard input. The first message brings a second queue, for the replies.
 
 use std::any::Any;
 use std::ffi::OsString;
@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 use storage_channel::{Error, Message, Options, QueueReceiver, QueueSender};
 use storage_os::Backoff;
 
+use super::conformance::plan::Plan;
 use super::demo;
 use super::demo::consumer::Consumer;
 use super::demo::lender::Lender;
@@ -35,7 +36,7 @@ const REAPING_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) enum Request {
     Ping,
     Load { file: OsString, device: String },
-    Lend,
+    Lend { is_strict: bool },
     SendCopy { bytes: usize },
     Reclaim { consumer: usize },
     Borrow,
@@ -49,6 +50,7 @@ pub(super) enum Request {
     Offer(Trial),
     Take(Trial),
     Demo { relaunch: Vec<OsString> },
+    Plan { device: String, route: Option<String> },
 }
 
 /// The parent's handle on a worker. Dropping it kills and reaps the process.
@@ -175,7 +177,7 @@ impl State {
             Request::Load { file, device } => {
                 json!(self.lender.insert(Lender::load(file.as_ref(), device.parse()?)?).load_time)
             }
-            Request::Lend => json!(lender?.lend(end?)?),
+            Request::Lend { is_strict } => json!(lender?.lend(end?, is_strict)?),
             Request::SendCopy { bytes } => json!(lender?.send_copy(end?.into(), bytes)?),
             Request::Reclaim { consumer } => json!(lender?.reclaim(consumer)?),
             Request::Borrow => {
@@ -192,6 +194,7 @@ impl State {
             Request::Offer(trial) => json!(self.offered.push(trial.offer(end?)?)),
             Request::Take(trial) => json!(trial.take(end?)?),
             Request::Demo { relaunch } => json!(demo::rehearse(&relaunch)?),
+            Request::Plan { device, route } => json!(Plan::make(device.parse()?, route)?),
         })
     }
 }

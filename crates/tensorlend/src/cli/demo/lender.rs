@@ -50,9 +50,10 @@ impl Lender {
         Ok(Self { load_time, pool, model, borrowers: Vec::new() })
     }
 
-    pub fn lend(&mut self, end: OwnedFd) -> Result<HandOff> {
+    pub fn lend(&mut self, end: OwnedFd, is_strict: bool) -> Result<HandOff> {
         let device = self.pool.device();
-        let connection = Options::new().strict(device.is_host()).open_connection(end)?;
+        let connection =
+            Options::new().strict(is_strict || device.is_host()).open_connection(end)?;
         connection.wait_for_peer(Duration::MAX)?;
         let start = Instant::now();
         let copies = connection.send(&self.model)?.copies;

@@ -32,11 +32,15 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "N", default_value_t = CONSUMERS)]
     #[arg(value_parser = clap::value_parser!(u8).range(2..=64))]
     consumers: u8,
+    /// Fail rather than give a consumer a copy
+    #[arg(long)]
+    strict: bool,
 }
 
 /// Runs a small demo without its output, for `doctor`.
 pub(super) fn rehearse(relaunch: &[OsString]) -> Result<()> {
-    let arguments = Arguments { file: None, device: Device::CPU.to_string(), consumers: 2 };
+    let arguments =
+        Arguments { file: None, device: Device::CPU.to_string(), consumers: 2, strict: true };
     run_with(&arguments, REHEARSAL_WIDTH, relaunch, &mut io::sink())
 }
 
@@ -59,5 +63,6 @@ fn run_with(
     let contents = storage_checkpoint::inspect(&file)?;
     let bytes = contents.entries.iter().map(|entry| entry.nbytes()).sum();
     let (tensors, consumers) = (contents.entries.len(), arguments.consumers.into());
-    Script { file: &file, title, tensors, bytes, device, consumers, relaunch, out }.run()
+    let is_strict = arguments.strict;
+    Script { file: &file, title, tensors, bytes, device, consumers, is_strict, relaunch, out }.run()
 }

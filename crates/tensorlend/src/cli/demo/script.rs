@@ -29,6 +29,7 @@ pub(super) struct Script<'a> {
     pub bytes: usize,
     pub device: Device,
     pub consumers: usize,
+    pub is_strict: bool,
     pub relaunch: &'a [OsString],
     pub out: &'a mut dyn Write,
 }
@@ -81,7 +82,8 @@ impl Script<'_> {
         let mut hand_offs = Vec::<HandOff>::new();
         for consumer in 0..self.consumers {
             let (one, other) = connection_ends()?;
-            let (lend, borrow) = ((Request::Lend, one), (Request::Borrow, other));
+            let (lend, borrow) =
+                ((Request::Lend { is_strict: self.is_strict }, one), (Request::Borrow, other));
             hand_offs.push(workers.together(lend, consumer, borrow)?);
         }
         let copies: usize = hand_offs.iter().map(|hand_off| hand_off.copies).sum();

@@ -2,7 +2,7 @@
 
 pub(super) mod backends;
 pub(super) mod engines;
-mod patience;
+pub(super) mod patience;
 pub(super) mod probe;
 mod system;
 pub(super) mod trials;

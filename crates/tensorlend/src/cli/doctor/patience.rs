@@ -46,7 +46,7 @@ fn reply_within<T: DeserializeOwned>(worker: &mut Worker, timeout: Duration) -> 
 }
 
 /// Has a new worker handle one request.
-pub(super) fn delegate<T: DeserializeOwned>(
+pub(in crate::cli) fn delegate<T: DeserializeOwned>(
     name: &str,
     request: &Request,
     relaunch: &[OsString],
