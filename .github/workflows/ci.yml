@@ -38,7 +38,7 @@ jobs:
       - uses: actions/checkout@v4
       - run: ci/setup.sh
       - uses: mamba-org/setup-micromamba@v2
-        if: contains(fromJSON('["aarch64", "api", "cuda-stub", "other-systems"]'), matrix.step)
+        if: contains(fromJSON('["aarch64", "api", "cuda-stub", "other-systems", "wheel", "workflows"]'), matrix.step)
       # Ubuntu keeps user namespaces from ordinary users, and the container tests need them.
       - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - uses: Swatinem/rust-cache@v2

@@ -1,15 +1,15 @@
 //! Building for Jetson on an x86-64 machine. The toolchain is the oldest supported Rust, so these
 //! builds check that too.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::conda;
-use crate::python::Environment;
+use crate::manylinux::Arch;
 use crate::runner::execute;
+use crate::wheels;
 use crate::workspace::Workspace;
 
 pub const TARGET: &str = "aarch64-unknown-linux-gnu";
@@ -56,27 +56,6 @@ impl Toolchain {
     }
 }
 
-/// Builds the Python package in `profile`, for aarch64 if given the toolchain, into `folder`.
-pub fn wheel(
-    workspace: &Workspace,
-    toolchain: Option<&Toolchain>,
-    profile: &str,
-    folder: &Path,
-) -> Result<PathBuf> {
-    if folder.exists() {
-        fs::remove_dir_all(folder)?;
-    }
-    let words = format!("maturin build --profile {profile} --out");
-    let mut maturin = Environment::newest(workspace)?.command(workspace, &words);
-    maturin.arg(folder);
-    if let Some(toolchain) = toolchain {
-        maturin.args(["--target", TARGET]);
-        maturin = toolchain.apply(workspace, maturin)?;
-    }
-    execute(&mut maturin)?;
-    Ok(fs::read_dir(folder)?.next().context("maturin made no wheel")??.path())
-}
-
 /// `cargo xtask aarch64`.
 pub fn cargo(workspace: &Workspace, arguments: &[String]) -> Result<()> {
     execute(Toolchain::install()?.apply(workspace, workspace.cargo(""))?.args(arguments))
@@ -84,7 +63,6 @@ pub fn cargo(workspace: &Workspace, arguments: &[String]) -> Result<()> {
 
 /// `cargo xtask aarch64-wheel`.
 pub fn release_wheel(workspace: &Workspace) -> Result<()> {
-    let folder = workspace.scratch()?.join("aarch64-wheel");
-    println!("{}", wheel(workspace, Some(&Toolchain::install()?), "release", &folder)?.display());
+    println!("{}", wheels::wheel(workspace, Arch::Aarch64, "release")?.display());
     Ok(())
 }

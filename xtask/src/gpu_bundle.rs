@@ -10,9 +10,11 @@ use anyhow::{Context, Result, ensure};
 use cargo_metadata::Message;
 use walkdir::WalkDir;
 
-use crate::aarch64::{self, Toolchain};
+use crate::aarch64::Toolchain;
+use crate::manylinux::Arch;
 use crate::python::{Environment, Package};
 use crate::runner::{execute, output_of};
+use crate::wheels;
 use crate::workspace::{FACADE, Workspace};
 
 const MOST_BYTES: u64 = 50 << 20;
@@ -86,7 +88,7 @@ pub fn build(workspace: &Workspace, options: &Options) -> Result<PathBuf> {
     let wheel = match toolchain {
         // This is the wheel that the Python tests have run on.
         None => Package::get(workspace)?.wheel.clone(),
-        Some(it) => aarch64::wheel(workspace, Some(&it), profile, &scratch.join("gpu-wheel"))?,
+        Some(_) => wheels::wheel(workspace, Arch::Aarch64, profile)?,
     };
     let mut unzip = Environment::newest(workspace)?.command(workspace, "python -m zipfile -e");
     execute(unzip.arg(wheel).arg(folder.join("python")))?;

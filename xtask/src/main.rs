@@ -10,11 +10,13 @@ mod fuzz;
 mod gpu_bundle;
 mod junit;
 mod libtest;
+mod manylinux;
 mod python;
 mod runner;
 mod sanitizer;
 mod steps;
 mod tally;
+mod wheels;
 mod workspace;
 
 use std::fs;
@@ -73,6 +75,8 @@ enum Task {
     Asan,
     /// Makes a folder that tests and benchmarks on a GPU machine with no toolchain or network.
     GpuBundle(gpu_bundle::Options),
+    /// Builds manylinux wheels for x86-64 and aarch64, and an sdist. Needs micromamba.
+    Wheels(wheels::Options),
     /// Builds the Python package for aarch64, such as a Jetson, on an x86-64 machine.
     Aarch64Wheel,
     /// Runs a cargo command, such as `test -p storage-cuda`, for aarch64 and under QEMU.
@@ -125,6 +129,7 @@ fn main() -> Result<()> {
         Task::Fuzz(options) => fuzz::run(&workspace, &options),
         Task::Asan => conclude(&asan::run(&workspace), Skips::Any),
         Task::GpuBundle(options) => gpu_bundle::build(&workspace, &options).map(drop),
+        Task::Wheels(options) => wheels::run(&workspace, &options),
         Task::Aarch64 { arguments } => aarch64::cargo(&workspace, &arguments),
         Task::Aarch64Wheel => aarch64::release_wheel(&workspace),
     }

@@ -3,15 +3,17 @@
 //! The environments are large, so they live in the user's cache and serve every checkout. The
 //! package is never installed into them: it is found through `PYTHONPATH`.
 
+use std::env;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
-use std::{env, io};
 
 use anyhow::{Context, Result};
 
+use crate::manylinux::Arch;
 use crate::runner::execute;
+use crate::wheels;
 use crate::workspace::Workspace;
 
 /// A directory with `bin/python` and the packages of one file in `python/requirements`.
@@ -40,6 +42,13 @@ impl Environment {
         })
     }
 
+    /// maturin alone.
+    pub fn packaging(workspace: &Workspace) -> Result<Self> {
+        Self::prepare(workspace, "packaging", |directory, list| {
+            with_pip("python3", directory, list)
+        })
+    }
+
     /// Calls `install` unless it has succeeded before with the same requirements.
     fn prepare(
         workspace: &Workspace,
@@ -52,7 +61,8 @@ impl Environment {
         turn.lock()?;
         let stamp = directory.join("tensorlend-requirements.txt");
         if fs::read(&stamp).ok().as_ref() != Some(&wanted) || !runs(directory.join("bin/python")) {
-            install(&directory, &list).with_context(|| format!("setting up {name} torch"))?;
+            install(&directory, &list)
+                .with_context(|| format!("setting up the {name} environment"))?;
             fs::write(stamp, wanted)?;
         }
         Ok(Self(directory))
@@ -124,15 +134,13 @@ impl Package {
     }
 
     fn build(workspace: &Workspace) -> Result<Self> {
-        let (tools, directory) =
-            (Environment::newest(workspace)?, workspace.scratch()?.join("python"));
-        match fs::remove_dir_all(&directory) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
-            _ => {}
-        }
-        let (wheels, site) = (directory.join("wheels"), directory.join("site"));
-        execute(tools.command(workspace, "maturin build --release --out").arg(&wheels))?;
-        let wheel = fs::read_dir(&wheels)?.next().context("maturin made no wheel")??.path();
+        let tools = Environment::newest(workspace)?;
+        let site = wheels::fresh_folder(workspace, "python/site")?;
+        // The tests run on the wheel that ships, wherever that one can be built.
+        let wheel = match cfg!(target_arch = "x86_64") && runs("micromamba") {
+            true => wheels::wheel(workspace, Arch::X86_64, "release")?,
+            false => wheels::for_this_machine(workspace)?,
+        };
         let mut install = tools.command(workspace, "pip install --quiet --no-index --target");
         execute(install.arg(&site).arg(&wheel))?;
         Ok(Self { wheel, site })

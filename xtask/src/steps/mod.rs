@@ -14,6 +14,8 @@ mod python;
 mod restricted;
 mod tests;
 mod weakening;
+pub mod wheels;
+mod workflows;
 
 use anyhow::Result;
 
@@ -34,14 +36,18 @@ pub const TESTS: &[Step] = &[
     step("install", python::install),
 ];
 
-/// Run only when `cargo xtask test` names them, since each takes a large download.
-pub const BY_NAME: &[Step] =
-    &[step("python-2.11", python::torch_2_11), step("qemu", kernels::under_qemu)];
+/// Run only when `cargo xtask test` names them, since each takes a large download or build.
+pub const BY_NAME: &[Step] = &[
+    step("python-2.11", python::torch_2_11),
+    step("qemu", kernels::under_qemu),
+    step("wheels", wheels::all),
+];
 
 /// Run by `cargo xtask ci` alone.
 pub const CHECKS: &[Step] = &[
     step("rustfmt", lints::rustfmt),
     step("python-lints", python::lints),
+    step("workflows", workflows::lint),
     step("dependencies", dependencies::check),
     step("clippy", lints::clippy),
     step("crates", lints::each_crate),
@@ -54,6 +60,7 @@ pub const CHECKS: &[Step] = &[
     step("aarch64", cuda::aarch64),
     step("api", api::check),
     step("package", packaging::check),
+    step("wheel", wheels::native),
     step("weakening", weakening::check),
 ];
 
@@ -80,6 +87,8 @@ pub fn fetch(workspace: &Workspace) -> Result<()> {
     Environment::newest(workspace)?;
     Environment::oldest(workspace)?;
     cuda::stubs()?;
+    workflows::linters()?;
+    wheels::fetch(workspace)?;
     Toolchain::install_for(&gds::OTHER_TARGETS)?;
     Toolchain::install().map(drop)
 }
