@@ -13,6 +13,7 @@ use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use storage_core::backend::delay_fork;
 use storage_core::{Error, Result};
 
+use crate::driver::Language;
 use crate::{Builder, lock};
 use abi::Table;
 use calls::CHooks;
@@ -33,6 +34,8 @@ pub struct Plugin {
     pub name: String,
     /// The path by which another process can load the same plug-in.
     pub path: PathBuf,
+    /// Whether it has the flag `TL_BINDS_IMPORTER`.
+    pub binds_importer: bool,
 }
 
 /// The plug-ins of this process, in the order of their loading.
@@ -88,7 +91,8 @@ pub unsafe fn load_plugin(path: impl AsRef<Path>) -> Result<Plugin> {
     builder.register().map_err(|error| failed("registering", &error))?;
     let is_searched_for = path.parent() == Some(Path::new(""));
     let absolute = std::path::absolute(path).ok().filter(|_| !is_searched_for);
-    let plugin = Plugin { name, path: absolute.unwrap_or_else(|| path.into()) };
+    let binds_importer = table.flags & abi::BINDS_IMPORTER != 0;
+    let plugin = Plugin { name, path: absolute.unwrap_or_else(|| path.into()), binds_importer };
     loaded.push((address.addr(), plugin.clone()));
     Ok(plugin)
 }
@@ -124,7 +128,7 @@ fn with_capabilities(name: &str, label: &str, table: Table) -> Result<Builder<CH
     if !has!(device_count, device_info, allocate, free, read, write, synchronize) {
         return Err("every required hook is NULL".into());
     }
-    let mut builder = Builder::labelled(name, label, CHooks(table));
+    let mut builder = Builder::labelled(name, label, Language::C, CHooks(table));
     if has!(export_memory, import_memory, close_memory) {
         builder = builder.ipc();
     }
