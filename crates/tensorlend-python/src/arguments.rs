@@ -6,12 +6,10 @@ use pyo3::exceptions::PyOverflowError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyInt, PyString, PyTuple};
-use smallvec::SmallVec;
 use storage_core::{DType, Sharing};
+pub use tensorlend::dlpack::internal::Dims;
 
 use crate::error::{InvalidError, OrRaise, UnsupportedError};
-
-pub type Dims = SmallVec<[usize; 6]>;
 
 /// A shape argument: one extent, or an iterable of them.
 pub struct Shape(pub Dims);

@@ -83,7 +83,7 @@ impl Tensor {
         let exposure = match self.exposure.get() {
             Some(exposure) => exposure,
             None => {
-                let exposure = Exposure::new(self.inner.storage())?;
+                let exposure = Exposure::new(self.inner.storage()).or_raise()?;
                 self.exposure.get_or_init(|| exposure)
             }
         };

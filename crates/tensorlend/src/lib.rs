@@ -18,6 +18,7 @@
 //! |---|---|
 //! | `cli` (default) | The `tensorlend` command, and the `cli` module that runs it |
 //! | `cuda` (default) | The `cuda` module, and `cuda:N` devices |
+//! | `dlpack` | The `dlpack` module: tensors to and from other libraries, with no copy |
 //! | `gds` (default) | The `gds` module, and GPUDirect Storage for checkpoints on CUDA devices |
 //! | `privateuse` (default) | The `privateuse` module: hooks and C plug-ins for third-party devices |
 //! | `vulkan` (default) | The `vulkan` module, and `vulkan:N` devices |
@@ -34,6 +35,8 @@ cfg_if::cfg_if! {
         mod backends;
         #[cfg(feature = "cli")]
         pub mod cli;
+        #[cfg(feature = "dlpack")]
+        pub mod dlpack;
         mod error;
         pub mod serving;
 

@@ -2,27 +2,22 @@
 #![allow(unsafe_code, reason = "passes on other libraries' word for their addresses")]
 
 use pyo3::prelude::*;
-use storage_core::backend::{Memory, backend};
-use storage_core::{Device, Error, Result, Storage, StorageMut};
+use storage_core::backend::Memory;
+use storage_core::{Error, Result, Storage, StorageMut};
+use tensorlend::dlpack::internal::Layout;
 
 use crate::error::{DeviceError, OrRaise};
 
-/// A storage of the `len` bytes at `address`, which is lent where a route can export it.
+/// A storage of the bytes that `layout` spans, which is lent where a route can export it.
 ///
 /// # Safety
 ///
-/// `owner` must keep the range valid on `device`.
-pub unsafe fn lendable(
-    device: Device,
-    address: usize,
-    len: usize,
-    owner: Box<dyn Send + Sync>,
-) -> PyResult<Storage> {
-    let backend = backend(device.backend()).or_raise()?;
+/// `owner` must keep the range valid on its device.
+pub unsafe fn writable(layout: &Layout, owner: Box<dyn Send + Sync>) -> PyResult<Storage> {
     // SAFETY: the caller vouches for the range. The storage is shared writable, so others may write.
-    match unsafe { backend.adopt(device, address as u64, len, owner) } {
+    match unsafe { layout.adopt(owner) } {
         // The device works, so it is adoption that its back end lacks.
-        Err(error @ Error::Unavailable { .. }) if device.info().is_ok() => {
+        Err(error @ Error::Unavailable { .. }) if layout.device.info().is_ok() => {
             Err(DeviceError::new_err(format!(
                 "cannot reach another library's memory ({error}); allocate it with tensorlend, or \
                  move it with tensorlend.torch.share"

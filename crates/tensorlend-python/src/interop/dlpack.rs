@@ -1,12 +1,7 @@
-//! DLPack, both ways.
-#![allow(unsafe_code, reason = "vouches for the descriptors that it exports")]
+//! DLPack's Python protocol, both ways. The descriptors are those of `tensorlend::dlpack`.
+#![allow(unsafe_code, reason = "vouches for deleters and the default stream")]
 
-use std::ptr;
-
-use dlpark::ffi::{
-    DLDataType, DLDataTypeCode, DLDevice, DLManagedTensor, DLManagedTensorVersioned,
-};
-use dlpark::metadata::Dynamic;
+use dlpark::ffi::{DLDevice, DLManagedTensor, DLManagedTensorVersioned};
 pub use dlpark::python::ExportRequest;
 use dlpark::python::consumer::stream::{DlpackStream, StreamArg};
 use dlpark::python::{ExportAbi, ImportRequest, ImportedDlpack};
@@ -16,35 +11,13 @@ use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 use pyo3::{IntoPyObjectExt, intern};
 use storage_channel::object::Framework;
-use storage_core::{DType, Sharing, Tensor};
+use storage_core::{Error, Sharing, Tensor};
+use tensorlend::dlpack::internal::{Guard, describe, layout_of};
 
-use super::foreign::{Foreign, Layout, in_pairs};
+use super::foreign::Foreign;
 use crate::allocation;
-use crate::arguments::Dims;
 use crate::devices::{naming, streams};
-use crate::error::{CopyWarning, UnsupportedError, type_name};
-use crate::exposure::Exposure;
-
-fn code_of(dtype: DType) -> Option<DLDataTypeCode> {
-    use DType::*;
-    Some(match dtype {
-        Bool => DLDataTypeCode::BOOL,
-        U8 | U16 | U32 | U64 => DLDataTypeCode::UINT,
-        I8 | I16 | I32 | I64 => DLDataTypeCode::INT,
-        F16 | F32 | F64 => DLDataTypeCode::FLOAT,
-        BF16 => DLDataTypeCode::BFLOAT,
-        C64 | C128 => DLDataTypeCode::COMPLEX,
-        F8E4M3 => DLDataTypeCode::FLOAT8_E4M3FN,
-        F8E5M2 => DLDataTypeCode::FLOAT8_E5M2,
-        F8E4M3Fnuz => DLDataTypeCode::FLOAT8_E4M3FNUZ,
-        F8E5M2Fnuz => DLDataTypeCode::FLOAT8_E5M2FNUZ,
-        F8E8M0 => DLDataTypeCode::FLOAT8_E8M0FNU,
-        F6E2M3 => DLDataTypeCode::FLOAT6_E2M3FN,
-        F6E3M2 => DLDataTypeCode::FLOAT6_E3M2FN,
-        F4 => DLDataTypeCode::FLOAT4_E2M1FN,
-        _ => return None,
-    })
-}
+use crate::error::{CopyWarning, IntoException, UnsupportedError, type_name};
 
 /// Answers `__dlpack__`.
 pub fn export<'py>(
@@ -129,33 +102,15 @@ pub fn capsule<'py>(py: Python<'py>, tensor: &Tensor, guard: Guard) -> PyResult<
         .into_any())
 }
 
-type Guard = Option<Box<dyn Send + Sync>>;
-
 fn manage<M: ManagedTensorBase>(
     tensor: &Tensor,
     flags: DlpackFlags,
     guard: Guard,
 ) -> PyResult<Managed<M>> {
-    let refuse = || PyBufferError::new_err(format!("DLPack cannot describe {tensor:?}"));
-    let (dtype, device) = (tensor.dtype(), naming::to_dlpack(tensor.device()));
-    let pairs = (dtype == DType::F4).then(|| in_pairs(tensor)).flatten();
-    let (shape, strides, lanes) = match &pairs {
-        Some((shape, strides, _)) => (shape.as_slice(), strides.as_slice(), 2),
-        None => (tensor.shape(), tensor.strides(), 1),
-    };
-    let code = code_of(dtype).filter(|_| (tensor.offset() * dtype.bits()).is_multiple_of(8));
-    let dtype = DLDataType { code: code.ok_or_else(refuse)?, bits: dtype.bits() as u8, lanes };
-    let exposure = Exposure::new(tensor.storage())?;
-    let data = ptr::with_exposed_provenance_mut(exposure.address() + tensor.span().start);
-    let managed = Dynamic::new(shape, strides).initialize_as::<M>(Box::new((guard, exposure)));
-    let mut managed = managed.map_err(|_| refuse())?;
-    managed.set_data(data).set_device(device).set_dtype(dtype);
-    // SAFETY: every element of a `Tensor` lies in its storage, which the exposure keeps alive until
-    // the deleter runs. `IS_COPIED` is set only on a copy that nothing else views.
-    unsafe {
-        managed.set_flags_unchecked(flags);
-        Ok(managed.finish())
-    }
+    describe(tensor, flags, guard).map_err(|error| match error {
+        Error::Invalid { reason, .. } => PyBufferError::new_err(reason),
+        error => error.into_exception(),
+    })
 }
 
 /// Releases an imported tensor when dropped.
@@ -202,26 +157,7 @@ pub fn import(object: &Bound<'_, PyAny>) -> PyResult<Option<Foreign>> {
     };
     let imported = take(object)?;
     let view = imported.validate().map_err(|error| refuse(&error))?;
-    let DLDataType { code, bits, lanes } = view.dtype();
-    let is_it = |dtype: &DType| code_of(*dtype) == Some(code) && dtype.bits() == usize::from(bits);
-    let dtype = DType::ALL.iter().copied().find(is_it);
-    let is_padded = imported.flags().contains(DlpackFlags::IS_SUBBYTE_TYPE_PADDED);
-    let dtype = dtype
-        .filter(|&dtype| !is_padded && (lanes == 1 || (dtype, lanes) == (DType::F4, 2)))
-        .ok_or_else(|| refuse(&format_args!("{:?} is not supported", view.dtype())))?;
-    let unsigned = |dims: &[i64]| {
-        let dims = dims.iter().map(|&dim| usize::try_from(dim)).collect::<Result<Dims, _>>();
-        dims.map_err(|_| refuse(&"it has a negative stride"))
-    };
-    let mut layout = Layout {
-        device: naming::from_dlpack(view.device())?,
-        address: view.data_ptr().expose_provenance().wrapping_add(view.byte_offset() as usize),
-        dtype,
-        shape: unsigned(view.shape())?,
-        strides: unsigned(&view.strides_or_compact().map_err(|error| refuse(&error))?)?,
-    };
-    if lanes == 2 {
-        layout.unpack_pairs()?;
-    }
+    let device = naming::from_dlpack(view.device())?;
+    let layout = layout_of(&view, imported.flags(), device).map_err(|reason| refuse(&reason))?;
     Ok(Some(Foreign::new(layout, Framework::None, Imported(imported.into_deleter()))))
 }

@@ -1,53 +1,15 @@
 //! Another library's view of memory, which is either ours already or private to this process.
 #![allow(unsafe_code, reason = "takes other libraries' word for their addresses")]
 
-use std::ptr::{self, NonNull};
-
 use pyo3::prelude::*;
 use storage_channel::object::Framework;
-use storage_core::host::PrivateMemory;
-use storage_core::{DType, Device, Storage, StorageMut, Stream, Tensor};
+use storage_core::{DType, Storage, Stream, Tensor};
+pub use tensorlend::dlpack::internal::{Layout, in_pairs};
 
 use super::owner::Owner;
-use crate::arguments::Dims;
+use crate::allocation;
 use crate::devices::{adoption, streams};
-use crate::error::{InvalidError, OrRaise, UnsupportedError};
-use crate::{allocation, exposure};
-
-/// Where the elements are. Strides count elements.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Layout {
-    pub device: Device,
-    pub address: usize,
-    pub dtype: DType,
-    pub shape: Dims,
-    pub strides: Dims,
-}
-
-impl Layout {
-    /// torch and DLPack count pairs of 4-bit numbers along the last dimension; we count each one.
-    pub fn unpack_pairs(&mut self) -> PyResult<()> {
-        match (self.shape.last_mut(), self.strides.split_last_mut()) {
-            (Some(extent), Some((last, outer))) if *last == 1 || *extent <= 1 => {
-                (*extent, *last) = (*extent * 2, 1);
-                outer.iter_mut().for_each(|stride| *stride *= 2);
-                Ok(())
-            }
-            _ => Err(UnsupportedError::new_err(
-                "a float4_e2m1fn_x2 tensor needs a contiguous last dimension",
-            )),
-        }
-    }
-
-    /// The number of bytes from the start of the first element to the end of the last.
-    fn span_bytes(&self) -> Option<usize> {
-        let mut dims = self.shape.iter().zip(&self.strides);
-        let last = dims.try_fold(0usize, |last, (extent, stride)| {
-            last.checked_add((extent - 1).checked_mul(*stride)?)
-        });
-        Some(last?.checked_add(1)?.checked_mul(self.dtype.bits())?.div_ceil(8))
-    }
-}
+use crate::error::{InvalidError, OrRaise};
 
 pub struct Foreign {
     layout: Layout,
@@ -81,14 +43,11 @@ impl Foreign {
 
     /// The view as one of our tensors, if its memory is in one of our storages.
     pub fn lent(&self) -> Option<Tensor> {
-        let Layout { device, address, dtype, ref shape, ref strides } = self.layout;
-        let (storage, offset) = exposure::find(device, address)?;
-        let bits = offset * 8;
-        let offset = bits.is_multiple_of(dtype.bits()).then(|| bits / dtype.bits())?;
+        let tensor = self.layout.lent()?;
         if let Some(stream) = self.stream {
-            streams::record(&storage, stream);
+            streams::record(tensor.storage(), stream);
         }
-        Tensor::strided(storage, dtype, shape, strides, offset).ok()
+        Some(tensor)
     }
 
     /// The view as storage that cannot be lent, so that sending it makes one reported copy.
@@ -107,39 +66,17 @@ impl Foreign {
     }
 
     fn into_tensor(self, wrap: impl FnOnce(Storage) -> PyResult<Storage>) -> PyResult<Tensor> {
-        let Layout { device, address, dtype, ref shape, ref strides } = self.layout;
-        if shape.contains(&0) {
-            let pool = allocation::default_pool(device)?;
+        let layout = self.layout;
+        if layout.is_empty() {
+            let pool = allocation::default_pool(layout.device)?;
             let empty = Python::attach(|py| allocation::allocate(py, &pool, DType::U8, &[0]))?;
-            return Tensor::strided(empty.storage().clone(), dtype, shape, strides, 0).or_raise();
+            return layout.over(empty.storage().clone()).or_raise();
         }
-        let start = NonNull::new(ptr::with_exposed_provenance_mut(address));
-        let (Some(start), Some(len)) = (start, self.layout.span_bytes()) else {
-            return Err(InvalidError::new_err("the tensor has no memory behind it"));
-        };
-        let owner = Owner::boxed(self.owner);
-        let storage = wrap(if device.is_host() {
-            // SAFETY: the owner keeps the span valid, as `new` requires. The storage is shared
-            // writable, so no slice of it is made.
-            let memory = unsafe { PrivateMemory::from_raw_parts(start, len, owner) };
-            StorageMut::adopt(memory, device).or_raise()?.share_writable()
-        } else {
-            // SAFETY: the owner keeps the span valid on its device, as `new` requires.
-            unsafe { adoption::lendable(device, address, len, owner) }?
-        })?;
+        // SAFETY: the owner keeps the span valid, as `new` requires.
+        let storage = wrap(unsafe { adoption::writable(&layout, Owner::boxed(self.owner)) }?)?;
         if let Some(stream) = self.stream {
             storage.record_stream(stream);
         }
-        Tensor::strided(storage, dtype, shape, strides, 0).or_raise()
+        layout.over(storage).or_raise()
     }
-}
-
-/// The shape, strides and offset of a 4-bit tensor, counted in pairs.
-pub fn in_pairs(tensor: &Tensor) -> Option<(Dims, Dims, usize)> {
-    let halve = |count: &usize| count.is_multiple_of(2).then_some(count / 2);
-    let (mut shape, (last, outer)) =
-        (Dims::from_slice(tensor.shape()), tensor.strides().split_last()?);
-    shape[outer.len()] = halve(&shape[outer.len()]).filter(|_| *last == 1)?;
-    let strides = outer.iter().map(halve).chain([Some(1)]).collect::<Option<_>>()?;
-    Some((shape, strides, halve(&tensor.offset())?))
 }

@@ -77,7 +77,7 @@ pub(super) fn describe<'py>(
     let address = tensor.call_method0(intern!(py, "data_ptr"))?.extract()?;
     let mut layout = Layout { device, address, dtype, shape, strides };
     if dtype == DType::F4 {
-        layout.unpack_pairs()?;
+        layout.unpack_pairs().map_err(UnsupportedError::new_err)?;
     }
     let mut foreign = Foreign::new(layout, framework, tensor.clone().unbind());
     foreign.stream = stream;
