@@ -9,6 +9,7 @@ packages=(
     gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user  # Jetson's processor
     libvulkan1 mesa-vulkan-drivers vulkan-validationlayers # Vulkan without a GPU
     iproute2                                               # two hosts in network namespaces
+    g++ pkg-config cmake make                              # programs on the C SDK
     python3-venv                                           # the Python package's tests
     strace                                                 # counting system calls
     "$@"

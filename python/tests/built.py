@@ -27,15 +27,19 @@ def _built(build: Callable[[], str]) -> Callable[[], Path]:
     return path
 
 
-def _example(name: str) -> str:
+def _files(selection: str, name: str) -> list[str]:
     # With the crates and features that the Rust tests select, cargo can reuse their build.
-    build = f"cargo build --workspace --exclude tensorlend-bench --example {name}"
+    build = f"cargo build --workspace --exclude tensorlend-bench {selection}"
     for feature in ("half", "ndarray", "serde", "tokio"):
         build += f" --features=tensorlend/{feature}"
     output = run(*build.split(), "--message-format=json", cwd=ROOT, timeout=None).stdout
     messages = map(json.loads, output.splitlines())
     made = (it for it in messages if "filenames" in it and it["target"]["name"] == name)
-    return str(next(made)["filenames"][0])
+    return list(next(made)["filenames"])
+
+
+def _example(name: str) -> str:
+    return _files(f"--example {name}", name)[0]
 
 
 @_built
@@ -62,6 +66,15 @@ def rust_inference_server() -> str:
 @_built
 def rust_camera() -> str:
     return _example("camera")
+
+
+@_built
+def c_sdk() -> str:
+    """The folder of the C SDK, with the library that the Rust tests use."""
+    library = next(it for it in _files("--test abi", "tensorlend_c") if it.endswith(".so"))
+    folder = Path(library).with_name("c-sdk")
+    run("cargo", "xtask", "c-sdk", "--library", library, "--out", folder, cwd=ROOT, timeout=None)
+    return str(folder)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 mod aarch64;
 mod asan;
 mod bench;
+mod c_sdk;
 mod chart;
 mod clues;
 mod conda;
@@ -57,6 +58,8 @@ enum Task {
     Api(steps::api::Options),
     /// Times tensorlend beside its peers, in one run.
     Bench(bench::Options),
+    /// Builds the C library, and packs it with its headers, build files and examples.
+    CSdk(c_sdk::Options),
     /// Redraws the README's chart.
     Chart {
         /// The file that `bench --json` wrote.
@@ -117,6 +120,7 @@ fn main() -> Result<()> {
         Task::Fetch => steps::fetch(&workspace),
         Task::Api(options) => steps::api::record(&workspace, &options),
         Task::Bench(options) => bench::run(&workspace, &options),
+        Task::CSdk(options) => c_sdk::run(&workspace, &options),
         Task::Chart { results } => chart::draw(&workspace, &results),
         Task::Chaos { arguments } => {
             let mut chaos = workspace.cargo("run --release --package tensorlend-chaos");
