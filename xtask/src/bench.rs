@@ -6,6 +6,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use crate::c_sdk;
 use crate::runner::execute;
 use crate::workspace::{BENCH, Workspace};
 
@@ -36,6 +37,12 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
 
     let mut table = workspace.cargo("run --release --package");
     table.args([BENCH, "--"]).args(quick);
+    // The SDK is a release build of its own, so a filter must ask for its cases by name.
+    if options.filters.is_empty() || options.filters.iter().any(|it| it.starts_with("C round")) {
+        let sdk = workspace.scratch()?.join("bench-c-sdk");
+        c_sdk::pack(workspace, &c_sdk::build(workspace)?, &sdk)?;
+        table.env("TENSORLEND_BENCH_C_SDK", sdk);
+    }
     if let Some(path) = &options.json {
         table.arg("--json").arg(path::absolute(path)?);
     }

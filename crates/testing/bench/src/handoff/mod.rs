@@ -182,6 +182,7 @@ fn cases(suite: &mut Suite) -> Result<()> {
         suite.run(work.beside_iceoryx2(name, Some(OursAtMost(50.0))));
     }
     topic_cases(suite);
+    c_cases(suite);
     device_cases(suite);
     Ok(())
 }
@@ -194,6 +195,17 @@ fn topic_cases(suite: &mut Suite) {
         suite.run(work.beside_iceoryx2(&name, Some(SpeedupAtLeast(speedup))));
         let case = Work { idle_peers: 1, ..work }.case(&format!("{name} and 1 stopped"));
         suite.run(case.peer("none stopped", Some(SlowdownAtMost(1.1)), work.over(Topic)));
+    }
+}
+
+fn c_cases(suite: &mut Suite) {
+    let has_two_cores = worker::cores().is_ok_and(|cores| cores.len() > 1);
+    for (how, wait) in [("spinning", Wait::Spin), ("parked", Wait::Park)] {
+        let work = Work { wait, ..SPINNING };
+        let case = Case::new(format!("C round trip, {how}"), work.unit(), work.over(Transport::C))
+            .peer("tensorlend from Rust", Some(SlowdownAtMost(1.2)), work.over(Tensorlend))
+            .needs("two cores", has_two_cores);
+        suite.run(case.needs("TENSORLEND_BENCH_C_SDK", links::C::sdk().is_some()));
     }
 }
 

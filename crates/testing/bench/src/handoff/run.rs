@@ -62,6 +62,7 @@ pub fn work(job: Value) -> Result<Value> {
         Transport::Tensorlend => drive::drive::<links::Tensorlend>(&job),
         Transport::Topic if job.role == Role::Idle => links::to_be_stopped(&job).map(|()| None),
         Transport::Topic => drive::drive::<links::Topic>(&job),
+        Transport::C => drive::drive::<links::C>(&job),
         Transport::Iceoryx2 => drive::drive::<links::Iceoryx2>(&job),
         Transport::IpcChannel => drive::drive::<links::IpcChannel>(&job),
         Transport::Socket => drive::drive::<links::Socket>(&job),

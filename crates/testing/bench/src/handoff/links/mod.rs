@@ -1,6 +1,7 @@
 //! The transports, behind one trait.
 
 mod bare;
+mod c;
 mod iceoryx;
 mod ipc;
 mod socket;
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::run::Job;
 use crate::worker::TIMEOUT;
 pub use bare::Bare;
+pub use c::C;
 pub use iceoryx::Iceoryx2;
 pub use ipc::IpcChannel;
 pub use socket::Socket;
@@ -26,6 +28,7 @@ pub use topic::{Topic, to_be_stopped};
 pub enum Transport {
     Tensorlend,
     Topic,
+    C,
     Iceoryx2,
     IpcChannel,
     Socket,
