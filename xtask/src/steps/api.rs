@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use crate::aarch64::{TARGET, Toolchain};
 use crate::runner::{Runner, execute};
-use crate::workspace::Workspace;
+use crate::workspace::{FACADE, Workspace};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -77,6 +77,8 @@ fn listings(workspace: &Workspace) -> Result<Vec<Listing>> {
     fs::set_permissions(&rustdoc, Permissions::from_mode(0o755))?;
     let mut doc = toolchain.apply(workspace, workspace.cargo("doc --no-deps --lib"))?;
     doc.args(workspace.shipped().map(|package| format!("--package={}", package.name)));
+    let features = workspace.facade_features().into_iter();
+    doc.args(features.map(|feature| format!("--features={FACADE}/{feature}")));
     execute(doc.env("RUSTDOC", rustdoc).env("REAL_RUSTDOC", toolchain.program("rustdoc")))?;
 
     let folder = Toolchain::target_directory(workspace)?.join(TARGET).join("doc");
