@@ -1,6 +1,6 @@
 //! The checkpoint server, as its program sees it: starting, reloading and stopping.
 
-use std::path::{self, Path};
+use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::{fmt, mem};
@@ -41,6 +41,8 @@ pub fn start_dedicated(
 #[must_use = "dropping it stops the server"]
 pub struct Server {
     checkpoint: Arc<Checkpoint>,
+    /// What a reload reads. It is absolute, because the program may change its directory.
+    source: Option<PathBuf>,
     service: Arc<Service>,
     acceptor: Option<JoinHandle<()>>,
     generation: Generation,
@@ -62,9 +64,10 @@ impl Server {
         is_dedicated: bool,
     ) -> Result<Self> {
         shorten_backlog(&listener);
+        let source = path::absolute(&checkpoint.path).ok();
         let notice = Notice {
             socket: listener.path().display().to_string(),
-            checkpoint: path::absolute(&checkpoint.path).ok().map(|it| it.display().to_string()),
+            checkpoint: source.as_ref().map(|it| it.display().to_string()),
             tensors: checkpoint.tensors.len(),
             bytes: weight_bytes(&checkpoint),
             is_dedicated,
@@ -73,7 +76,7 @@ impl Server {
         let (_posted, checkpoint) = (notice.post()?, Arc::new(checkpoint));
         let (service, acceptor) = Service::start(listener, checkpoint.clone(), log)?;
         let (acceptor, generation) = (Some(acceptor), Generation::current());
-        Ok(Self { checkpoint, service, acceptor, generation, notice, _posted })
+        Ok(Self { checkpoint, source, service, acceptor, generation, notice, _posted })
     }
 
     /// The checkpoint that is being served.
@@ -116,11 +119,11 @@ impl Server {
     }
 
     fn load_again(&self, loader: &Loader) -> Result<Checkpoint> {
-        if self.checkpoint.path.as_os_str().is_empty() {
+        let Some(source) = &self.source else {
             let reason = "its tensors came from memory, not from a file";
             return Err(storage_core::Error::invalid("checkpoint", reason).into());
-        }
-        Ok(loader.load(&self.checkpoint.path)?)
+        };
+        Ok(loader.load(source)?)
     }
 }
 

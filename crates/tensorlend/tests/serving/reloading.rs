@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::{fs, thread};
+use std::{env, fs, thread};
 
 use rustix::process::Signal;
 use tensorlend::{DType, Loader, Pool, Tensor, attach, save};
@@ -15,6 +15,7 @@ test_support::tests![
     sighup_serves_the_new_file_and_disturbs_no_client,
     a_failed_reload_keeps_the_old_weights_and_says_why,
     no_client_gets_a_mix_of_two_versions,
+    a_reload_reads_the_same_file_after_a_change_of_directory,
     dtype_converts_floats_at_the_start_and_at_each_reload,
     a_dtype_that_cannot_work_is_refused,
 ];
@@ -101,6 +102,17 @@ fn no_client_gets_a_mix_of_two_versions() {
         assert_eq!(served, Vec::from_iter((1..=10).map(Some)));
     });
     assert_eq!(server.checkpoint().tensors["a"].as_slice::<f32>().unwrap(), [10.0]);
+}
+
+fn a_reload_reads_the_same_file_after_a_change_of_directory() {
+    write_version(1.0);
+    let mut server = tensorlend::serve(MODEL, SOCKET).unwrap();
+    write_version(2.0);
+    fs::create_dir("elsewhere").unwrap();
+    env::set_current_dir("elsewhere").unwrap();
+    write_version(3.0);
+    server.reload(&Loader::new().sealed(true)).unwrap();
+    assert_eq!(server.checkpoint().tensors["a"].as_slice::<f32>().unwrap(), [2.0]);
 }
 
 fn dtype_converts_floats_at_the_start_and_at_each_reload() {
