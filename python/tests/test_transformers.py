@@ -1,6 +1,7 @@
 """Served weights in transformers models, against `from_pretrained`."""
 
 import multiprocessing
+import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -101,6 +102,9 @@ def check_small_models(folder):
         base = tlt.attach_model(socket, config, transformers.AutoModel, strict=True)
         assert_same_and_shared(model, type(source).from_pretrained(folder, dtype="bfloat16"))
         assert model.generation_config.max_new_tokens == 7 and not model.training
+        above, name = os.path.split(folder)
+        nested = tlt.attach_model(socket, above, subfolder=name)
+        assert type(nested) is type(source) and nested.generation_config.max_new_tokens == 7
         assert type(base) is transformers.LlamaModel
         with pytest.warns(tl.CopyWarning, match="converted"):
             tlt.attach_model(socket, folder, dtype=torch.float32)

@@ -14,6 +14,9 @@ from .._errors import InvalidError
 from ._assign import listed
 from ._checkpoints import attach
 
+# The keywords of `from_pretrained` that say where a model's files are.
+_WHERE = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+
 
 def attach_model(
     socket_path: Path,
@@ -38,10 +41,11 @@ def attach_model(
     """
     transformers = importlib.import_module("transformers")
     if isinstance(config, str | os.PathLike):
-        name, config = os.fspath(config), transformers.AutoConfig.from_pretrained(config)
+        name, where = os.fspath(config), {key: options[key] for key in _WHERE if key in options}
+        config = transformers.AutoConfig.from_pretrained(name, **where)
         # Most models that do not generate have no such file.
         with contextlib.suppress(OSError):
-            generation = transformers.GenerationConfig.from_pretrained(name)
+            generation = transformers.GenerationConfig.from_pretrained(name, **where)
             options.setdefault("generation_config", generation)
     architecture, config = _architecture(transformers, config, model_class)
     weights = attach(socket_path, timeout, alias=alias, strict=strict, allow_users=allow_users)
