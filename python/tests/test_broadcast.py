@@ -131,6 +131,16 @@ def test_a_subgroup_numbers_its_source_as_the_job_does():
     run_on_hosts([[0, 1], [2, 3]], broadcast_in_a_subgroup)
 
 
+def broadcast_in_inference_mode(rank):
+    with torch.inference_mode():
+        assert broadcast(torch.tensor([rank + 7])).item() == 7
+    dist.barrier()
+
+
+def test_a_broadcast_works_in_inference_mode():
+    run_on_hosts([[0], [1, 2]], broadcast_in_inference_mode)
+
+
 def broadcast_from_a_device(rank, plugin):
     tl.load_plugin(plugin)
     got = broadcast(filled(b"weights", "npu:1") if rank == 0 else None)

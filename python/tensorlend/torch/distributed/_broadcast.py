@@ -25,7 +25,8 @@ def broadcast(obj: object, src: int = 0, group: dist.ProcessGroup | None = None)
     # A rank outside the group takes no part, as in torch's collectives.
     if dist.get_rank(group) < 0:
         return obj
-    with contextlib.ExitStack() as tokens:
+    # In torch 2.5, gloo's own threads may not write to a tensor that was made in inference mode.
+    with torch.inference_mode(False), contextlib.ExitStack() as tokens:
         return _Broadcast(Group(group), src, tokens).run(obj)
 
 
