@@ -151,6 +151,20 @@ def test_parameters_over_the_same_memory_count_as_tied():
     assert model.head.weight.data_ptr() == model.table.weight.data_ptr() != 0
 
 
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_an_unsaved_alias_of_a_parameter_follows_it(device):
+    model, weights = build(device, nn.Linear, 2, 2), nn.Linear(2, 2).state_dict()
+    model.register_buffer("alias", model.weight.detach(), persistent=False)
+    tlt.assign(model, weights)
+    assert model.alias.data_ptr() == weights["weight"].data_ptr()
+
+
+def test_a_models_own_parameters_can_change_places():
+    model = nn.ParameterDict({"online": torch.tensor(1.0), "target": torch.tensor(2.0)})
+    tlt.assign(model, {"online": model.target, "target": model.online})
+    assert (model.online.item(), model.target.item()) == (2, 1)
+
+
 class Counting(nn.Linear):
     def get_extra_state(self):
         return vars(self).get("count")
@@ -183,6 +197,36 @@ def test_extra_state_is_set_or_missed():
         tlt.assign(model, nn.Linear(1, 1).state_dict())
     tlt.assign(model, nn.Linear(1, 1).state_dict() | {"_extra_state": 5})
     assert model.count == 5
+
+
+# The newest torch has no TorchScript, so only the run on torch 2.5 has this test.
+if hasattr(torch.jit, "script"):
+
+    def test_a_scripted_model_takes_weights():
+        source, model = Tied(), torch.jit.script(Tied())
+        source.norm.running_mean += 1
+        # TorchScript saves every buffer.
+        assert tlt.assign(model, source.state_dict() | {"scale": source.scale}) == []
+        assert torch.equal(model(IDS), source(IDS))
+
+
+class Scaled(nn.Linear):
+    def get_extra_state(self):
+        return torch.tensor(2.0)
+
+    def set_extra_state(self, scale):
+        self.largest = (self.weight * scale).max().item()
+
+
+def test_extra_state_is_set_after_the_weights_and_as_a_torch_tensor(tmp_path):
+    source, model = Scaled(1, 1), Scaled(1, 1)
+    with tl.serve(source.state_dict(), tmp_path / "socket"):
+        tlt.assign(model, tl.attach(tmp_path / "socket"))
+    assert model.largest == 2 * source.weight.item()
+    before = fingerprint(model)
+    with pytest.raises(TypeError):
+        tlt.assign(model, Scaled(1, 1).state_dict() | {"_extra_state": None})
+    assert fingerprint(model) == before and model.largest == 2 * source.weight.item()
 
 
 @pytest.mark.parametrize("attach", [tl.attach, tlt.attach])

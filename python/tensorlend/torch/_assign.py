@@ -31,8 +31,8 @@ def assign(model: Module, weights: Mapping[str, Any]) -> list[str]:
     """Make `weights` the model's parameters and buffers, without a copy.
 
     The model takes their dtypes and devices, and lets go of what it had. Tied weights need only one
-    of their names, and stay tied. Buffers that are not saved stay as they are. If a weight is
-    missing or does not fit, or anything would be left on `meta`, this raises `InvalidError` and
+    of their names, and stay tied. Other buffers that are not saved stay as they are. If a weight
+    is missing or does not fit, or anything would be left on `meta`, this raises `InvalidError` and
     changes nothing. It returns the names in `weights` that the model has no use for.
 
         >>> with torch.device("meta"):
@@ -48,18 +48,23 @@ def assign(model: Module, weights: Mapping[str, Any]) -> list[str]:
         raise UnsupportedError(f"expected a module and tensors by name, not {kinds}")
     entries, stateful = _survey(model)
     keys = _match(model, [*(name for it in entries for name in it.names), *stateful], weights)
+    # Extra state may be any object, but a module expects its tensors to be torch's.
+    states = {name: weights[keys[name]] for name in stateful if name in keys}
+    states = {name: it for name, it in states.items() if not isinstance(it, _native.Tensor)}
     # A tensor that is made in inference mode could never be trained or changed outside it.
     with torch.inference_mode(False), torch.no_grad():
-        values = _as_torch({n: weights[key] for n, key in keys.items() if n not in stateful})
+        values = _as_torch({n: weights[key] for n, key in keys.items() if n not in states})
         _choose_values(entries, values)
         _check(entries, values, [name for name in stateful if name not in keys], keys, weights)
         with contextlib.ExitStack() as undo:
-            for name, module in stateful.items():
+            for module in stateful.values():
                 undo.callback(module.set_extra_state, module.get_extra_state())
-                module.set_extra_state(weights[keys[name]])
             for entry in entries:
                 if entry.value is not None:
                     _put(entry, entry.value, undo)
+            # As in `load_state_dict`, a module has its weights before it gets its extra state.
+            for name, module in stateful.items():
+                module.set_extra_state(states[name] if name in states else values[name])
             undo.pop_all()
         # A backward pass that was begun with the old weights must fail, and not use the new ones.
         for entry in entries:
@@ -75,7 +80,9 @@ def _survey(model: Module) -> tuple[list[_Entry], dict[str, Module]]:
     stateful = {}
     for path, module in model.named_modules(remove_duplicate=False):
         prefix = f"{path}." if path else ""
-        for attribute, tensor in (vars(module) | module._parameters | module._buffers).items():
+        # A TorchScript module keeps its tensors in objects that are not dictionaries.
+        members = (*vars(module).items(), *module._parameters.items(), *module._buffers.items())
+        for attribute, tensor in members:
             if isinstance(tensor, torch.Tensor) and not _is_derived(module, attribute):
                 entry = entries.setdefault(id(tensor), _Entry(tensor))
                 entry.places.append((module, attribute))
@@ -127,7 +134,9 @@ def _as_torch(values: dict[str, Any]) -> dict[str, torch.Tensor]:
     for name, value in values.items():
         if not isinstance(value, torch.Tensor) or type(value.data) is not torch.Tensor:
             raise UnsupportedError(f"{name} is a {type(value).__name__}, not an ordinary tensor")
-    return values
+    # A weight may be one of the model's own parameters, whose data is about to be replaced.
+    detached = {id(value): value.detach() for value in values.values()}
+    return {name: detached[id(value)] for name, value in values.items()}
 
 
 def _view_of(tensor: torch.Tensor) -> object:
@@ -143,7 +152,7 @@ def _choose_values(entries: list[_Entry], values: dict[str, torch.Tensor]) -> No
     """Give each entry its own weight, or else that of an entry which has the same memory."""
     for entry in entries:
         entry.value = next((values[name] for name in entry.names if name in values), None)
-    if unnamed := [entry for entry in entries if entry.value is None and entry.is_saved]:
+    if unnamed := [entry for entry in entries if entry.value is None]:
         by_view = {_view_of(it.tensor): it.value for it in entries if it.value is not None}
         for entry in unnamed:
             entry.value = by_view.get(_view_of(entry.tensor))
