@@ -10,7 +10,7 @@ use storage_core::{Storage, Tensor};
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
-use crate::connection::Room;
+use crate::connection::{Room, Wait};
 use crate::{Connection, Error, Listener, Message, Receipt, Result, Subscriber};
 
 /// A [`Listener`] for tokio.
@@ -57,7 +57,7 @@ impl AsyncListener {
 #[derive(Debug)]
 pub struct AsyncConnection {
     registered: Registered<Connection>,
-    /// Sends take turns, so that they keep their order and only one needs a thread to wait in.
+    /// Sends take turns, so that they keep their order and only one waits for room.
     turn: Mutex<()>,
 }
 
@@ -70,8 +70,9 @@ impl AsyncConnection {
 
     /// Like [`Connection::send`]. If this is cancelled, nothing has been sent.
     ///
-    /// A thread of tokio's blocking pool waits for room and for the tensors' streams. A tensor that
-    /// cannot be lent is copied on the calling thread.
+    /// A full connection is waited for without a thread, unless the peer runs release 0.1.0. A thread
+    /// of tokio's blocking pool waits for the tensors' streams and for the byte capacity. A tensor
+    /// that cannot be lent is copied on the calling thread.
     pub async fn send(&self, message: &Message) -> Result<Receipt> {
         let _turn = self.turn.lock().await;
         let mut room = Room::of(self.get_ref())?;
@@ -83,14 +84,16 @@ impl AsyncConnection {
             on_a_thread(move || busy.iter().try_for_each(Storage::synchronize)).await??;
         }
         loop {
-            let sleep = match self.get_ref().try_send(message) {
-                Err(Error::Full(limit)) => room.sleep(limit),
+            let wakeup = room.start_attempt();
+            let limit = match self.get_ref().try_send(message) {
+                Err(Error::Full(limit)) => limit,
                 outcome => return outcome,
             };
-            if let Some(sleep) = sleep {
-                on_a_thread(sleep).await?;
+            match room.wait_for(limit) {
+                None => {}
+                Some(Wait::Wakeup) => wakeup.await,
+                Some(Wait::Sleep(sleep)) => on_a_thread(sleep).await?,
             }
-            room.start_again();
         }
     }
 

@@ -77,6 +77,9 @@ pub(crate) struct Endpoint {
     // Waking, and work in the background.
     /// A futex for waits that the rings do not cover. `wake_local` adds to it.
     pub wakeups: AtomicU32,
+    /// What `wakeups` is to threads, this is to tasks.
+    #[cfg(feature = "tokio")]
+    pub(super) task_wakeups: tokio::sync::Notify,
     pub(super) doorbell: OnceLock<Doorbell>,
     pub peer_doorbell: OnceLock<OwnedFd>,
     pub(super) maintenance: Arc<Maintenance>,
@@ -102,6 +105,7 @@ impl Endpoint {
         let io_thread = IoThread::get()?;
         let (out_ring, ring_fd) = MappedRing::create(options.capacity)?;
         options.role.inspect(|&role| out_ring.get().claims().set_role(role));
+        out_ring.get().set_announces_room(true);
         let device_map = &device_map::write(options);
         let hello = Packet::Hello { cells: out_ring.get().cell_count(), device_map };
         let (socket, peer) = socket()?;
@@ -129,6 +133,8 @@ impl Endpoint {
                 last_lent: PrefetchHint::default(),
                 last_accepted: PrefetchHint::default(),
                 wakeups: AtomicU32::new(0),
+                #[cfg(feature = "tokio")]
+                task_wakeups: tokio::sync::Notify::new(),
                 doorbell: OnceLock::new(),
                 peer_doorbell: OnceLock::new(),
                 maintenance: maintenance.clone(),

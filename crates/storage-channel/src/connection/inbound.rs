@@ -17,7 +17,6 @@ use super::maintenance::Thread;
 use super::packet::{self, Packet};
 use super::record::{FLAG_BITS, HAS_DEVICE_PART, Signal};
 use super::record_decoder::RecordDecoder;
-use super::waking::wake_threads;
 use crate::ring::{MappedRing, Overlong, Progress, Role, Waiters};
 use crate::routes::Cause;
 use crate::{Error, Message, Result, socket};
@@ -125,7 +124,7 @@ impl Inbound {
         }
         self.move_to(endpoint, ring.consume(self.read, len));
         failpoint("record consumed");
-        wake_threads(ring.writer_event());
+        endpoint.wake_writer(ring);
         Ok(Some(signals))
     }
 
@@ -396,7 +395,7 @@ impl Inbound {
         {
             ring.get().writer_event().close();
             failpoint("input closed");
-            wake_threads(ring.get().writer_event());
+            endpoint.wake_writer(ring.get());
         }
         self.update_doorbell(endpoint);
         if is_stuck || self.is_ready(endpoint) {

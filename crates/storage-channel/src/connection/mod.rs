@@ -37,7 +37,7 @@ pub(crate) use feed::{Feed, Turn};
 pub(crate) use packet::refuse;
 pub use receiver::Receiver;
 #[cfg(feature = "tokio")]
-pub(crate) use room::Room;
+pub(crate) use room::{Room, Wait};
 pub use sender::Sender;
 pub(crate) use subscription::Subscription;
 use unclaimed::{Halves, UnclaimedEnd, start};

@@ -8,7 +8,7 @@ use storage_os::failpoint;
 
 use super::endpoint::Endpoint;
 use super::packet::Packet;
-use crate::ring::{EventCount, Waiters};
+use crate::ring::{EventCount, Ring, Waiters};
 use crate::wait::wake;
 
 /// A socket pair that makes the inbound ring pollable. The peer has a copy of `button`.
@@ -29,10 +29,21 @@ impl Endpoint {
         }
     }
 
-    /// Wakes this end's own waiting threads, so that they look at what has changed.
+    /// Wakes the peer if it waits for room in `ring`. A poller gets a packet and not its doorbell,
+    /// which is readable exactly while there is something to receive.
+    #[inline]
+    pub(super) fn wake_writer(&self, ring: Ring<'_>) {
+        if wake_threads(ring.writer_event()).include(Waiters::POLLER) {
+            self.post(&Packet::Wake, Vec::new());
+        }
+    }
+
+    /// Wakes this end's own waiting threads and tasks, so that they look at what has changed.
     pub fn wake_local(&self) {
         self.wakeups.fetch_add(1, Release);
         wake(&self.wakeups);
+        #[cfg(feature = "tokio")]
+        self.task_wakeups.notify_waiters();
         let writers = self.is_output_over().then(|| self.out_ring.get().writer_event());
         let readers = self.in_ring.get().filter(|_| self.is_input_over());
         for event in writers.into_iter().chain(readers.map(|ring| ring.get().reader_event())) {

@@ -60,6 +60,8 @@ pub(crate) struct EventCount {
     pub(super) word: AtomicU32,
     /// Set by the other side when it will do no more.
     closed: AtomicU32,
+    /// See [`Ring::announces_room`]. Only the reader's event uses it.
+    announces_room: AtomicU32,
 }
 
 impl EventCount {
@@ -172,6 +174,18 @@ impl<'a> Ring<'a> {
     #[inline]
     pub fn writer_event(self) -> &'a EventCount {
         &self.header.writer
+    }
+
+    /// Whether this ring's writer wakes a poller that waits for room in the opposite ring. Release
+    /// 0.1.0 wakes only threads there.
+    #[cfg(feature = "tokio")]
+    pub fn announces_room(self) -> bool {
+        self.header.reader.announces_room.load(Relaxed) != 0
+    }
+
+    /// Call this before the ring is sent to its reader.
+    pub fn set_announces_room(self, does: bool) {
+        self.header.reader.announces_room.store(does.into(), Relaxed);
     }
 
     #[inline]

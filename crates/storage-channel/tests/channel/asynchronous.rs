@@ -16,6 +16,7 @@ tests![
     a_listener_serves_several_clients_at_once,
     no_wake_is_lost_at_a_capacity_of_one,
     a_cancelled_send_has_sent_nothing_and_leaves_no_thread_waiting,
+    a_send_waits_for_room_without_the_blocking_pool,
     waiting_calls_use_no_processor_and_end_when_the_peer_is_killed,
     closing_ends_the_waiting_calls,
     a_send_waits_for_the_byte_capacity,
@@ -108,6 +109,45 @@ fn a_cancelled_send_has_sent_nothing_and_leaves_no_thread_waiting() {
     });
     assert_eq!(next(&there).payload, b"second");
     assert!(there.try_recv().unwrap().is_none());
+}
+
+fn a_send_waits_for_room_without_the_blocking_pool() {
+    let (child, end) = peer_with(&Options::new().capacity(1), |parent| {
+        let end = take_end(&parent);
+        parent.expect("start");
+        let (_sender, receiver) = end.split().unwrap();
+        for _ in 0..2 {
+            receiver.recv().unwrap();
+            parent.expect("go on");
+        }
+        drop(receiver);
+        parent.linger();
+    });
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_all().max_blocking_threads(1).build().unwrap();
+    let (_release, occupied) = std::sync::mpsc::channel::<()>();
+    runtime.spawn_blocking(move || occupied.recv());
+    runtime.block_on(async {
+        let (end, message) = (ours(end), note("any"));
+        end.send(&message).await.unwrap();
+        // The peer uses its end for the first time, then receives again, then stops receiving.
+        for (word, is_open) in [("start", true), ("go on", true), ("go on", false)] {
+            let mut send = std::pin::pin!(end.send(&message));
+            assert_waits(&mut send).await;
+            child.say(word);
+            // Unlike `timeout`, this does not give the send another look when the time is up.
+            let sent = tokio::select! {
+                biased;
+                () = tokio::time::sleep(LONG / 2) => panic!("a wake was lost"),
+                sent = send => sent,
+            };
+            if is_open {
+                sent.unwrap();
+            } else {
+                assert_fails!(sent, Error::Closed);
+            }
+        }
+    });
 }
 
 fn waiting_calls_use_no_processor_and_end_when_the_peer_is_killed() {
