@@ -17,6 +17,7 @@ tests![
     a_topic_gives_a_buffer_back_while_its_subscriber_is_stopped,
     a_set_that_cannot_work_and_a_buffer_that_is_out_are_refused,
     a_buffer_cannot_be_adopted_again_while_its_set_lives,
+    an_old_handle_does_not_open_over_a_buffer_that_is_being_written,
     a_frame_outlives_its_set_and_then_its_owner_is_dropped,
     a_forked_child_holds_a_frame_and_cannot_use_the_set,
     a_frame_has_a_copy_on_write_view,
@@ -152,6 +153,19 @@ fn a_buffer_cannot_be_adopted_again_while_its_set_lives() {
     assert_fails!(old.open(), Error::Invalid { .. }, "buffer set");
     drop(set);
     assert_filled(adopt().unwrap().as_slice(), 1);
+}
+
+fn an_old_handle_does_not_open_over_a_buffer_that_is_being_written() {
+    let camera = Camera::new(1, LEN);
+    let earlier = StorageMut::adopt(camera.memory(0), Device::CPU).unwrap().freeze();
+    let handle = Handle::export([&earlier]).unwrap();
+    drop(earlier);
+    let set = camera.adopt().unwrap();
+    drop(set.take(0).unwrap().freeze());
+    assert_eq!(set.reclaim(NOW).unwrap(), Some(0));
+    let _unfrozen = set.take(0).unwrap();
+    drop(set);
+    assert_fails!(handle.open(), Error::Invalid { .. }, "already has a storage");
 }
 
 fn a_frame_outlives_its_set_and_then_its_owner_is_dropped() {

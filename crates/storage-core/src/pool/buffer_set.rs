@@ -88,6 +88,8 @@ impl BufferSet {
         }
         taken.push(segment);
         let allocation = self.pool.hold_segment(segment);
+        // The checks for aliasing must not take this storage for the buffer's last, shared frame.
+        allocation.lease.segment.records.forget_sharing(allocation.span.slot);
         let len = allocation.span.size;
         Ok(StorageMut(Block::pooled(allocation, len)))
     }
