@@ -59,8 +59,15 @@ def test_a_bare_address_prevents_it(take):
         tensor.freeze()
 
 
+def test_a_frozen_tensor_is_the_base_of_its_array():
+    tensor = tl.empty(4)
+    tensor.freeze()
+    assert np.asarray(tensor).base is tensor
+
+
 def hold(parent):
     tensor = parent.recv(TIMEOUT)
+    assert np.asarray(tensor).base is tensor
     with pytest.raises(tl.InvalidError, match="another process allocated it"):
         tensor.freeze()
     parent.send("held")

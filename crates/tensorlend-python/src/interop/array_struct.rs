@@ -10,7 +10,7 @@ use std::ptr;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
-use storage_core::{Sharing, Tensor};
+use storage_core::Tensor;
 
 const NOT_SWAPPED: c_int = 0x200;
 const WRITEABLE: c_int = 0x400;
@@ -34,8 +34,8 @@ struct Interface<V> {
     view: V,
 }
 
-/// Describes `tensor`, whose first element stays at `address` while `view` lives. `type_string` is
-/// one such as `<f4`, or a name that `ml_dtypes` has taught NumPy.
+/// Describes the writable `tensor`, whose first element stays at `address` while `view` lives.
+/// `type_string` is one such as `<f4`, or a name that `ml_dtypes` has taught NumPy.
 pub fn capsule<'py, V: Send>(
     py: Python<'py>,
     tensor: &Tensor,
@@ -49,13 +49,12 @@ pub fn capsule<'py, V: Send>(
         [b'<' | b'>', kind, ..] => (*kind, None),
         _ => (b'V', Some(PyString::new(py, type_string).unbind())),
     };
-    let writeable = if tensor.storage().sharing() == Sharing::Frozen { 0 } else { WRITEABLE };
     let interface = Box::into_raw(Box::new(Interface {
         two: 2,
         rank: rank as c_int,
         kind: kind as c_char,
         width: width as c_int,
-        flags: NOT_SWAPPED | writeable | if type_name.is_some() { HAS_DESCR } else { 0 },
+        flags: NOT_SWAPPED | WRITEABLE | if type_name.is_some() { HAS_DESCR } else { 0 },
         shape: dims.as_ptr(),
         strides: dims[rank..].as_ptr(),
         data: ptr::with_exposed_provenance_mut(address),

@@ -116,8 +116,12 @@ pub fn interface_struct<'py, V: Send>(
     tensor: &Tensor,
     expose: impl FnOnce() -> PyResult<(V, usize)>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let is_kept = NUMPY.if_imported(py)?.is_some_and(|numpy| numpy.keeps_capsules);
-    match type_string(py, tensor)?.filter(|_| is_kept) {
+    // Only `freeze` needs arrays to be counted. Without a capsule, an array's `base` is its tensor.
+    let storage = tensor.storage();
+    let is_wanted = storage.sharing() != Sharing::Frozen
+        && storage.route().is_none()
+        && NUMPY.if_imported(py)?.is_some_and(|numpy| numpy.keeps_capsules);
+    match if is_wanted { type_string(py, tensor)? } else { None } {
         Some(name) => array_struct::capsule(py, tensor, &name, expose()?),
         None => Err(PyAttributeError::new_err("__array_struct__")),
     }
