@@ -2,6 +2,8 @@
 
 use std::os::fd::BorrowedFd;
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use rustix::event::PollFlags;
@@ -20,6 +22,8 @@ use crate::{Connection, Error, Options, Peer, Result, socket};
 /// How long a listener waits for the first packet of a client whose user it can learn only from that.
 /// A client sends it straight after connecting.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
+/// How many clients may wait to be accepted.
+const BACKLOG: i32 = 4096;
 
 /// Listens at `path` with the default [`Options`].
 ///
@@ -54,6 +58,7 @@ pub struct Listener {
     socket: CloseOnFork,
     options: Options,
     kernel_names_peers: bool,
+    is_closed: AtomicBool,
 }
 
 /// Where a listener is.
@@ -105,8 +110,14 @@ impl Options {
 
     fn listen_on(&self, socket: CloseOnFork, file: Option<SocketFile>) -> Result<Listener> {
         let kernel_names_peers = peer::kernel_names_peers(socket.fd()?);
-        net::listen(socket.fd()?, 4096).map_err(|cause| Error::os("listen", cause))?;
-        Ok(Listener { file, socket, options: self.clone(), kernel_names_peers })
+        net::listen(socket.fd()?, BACKLOG).map_err(|cause| Error::os("listen", cause))?;
+        Ok(Listener {
+            file,
+            socket,
+            options: self.clone(),
+            kernel_names_peers,
+            is_closed: false.into(),
+        })
     }
 
     /// Connects to the listener at `path`, and fails at once if there is none. This does not wait
@@ -177,8 +188,11 @@ impl Listener {
     /// who a client is, a silent one can make this return up to 2 s late.
     pub fn accept_timeout(&self, timeout: Duration) -> Result<Connection> {
         let mut deadline = Deadline::new(timeout, self.options.interruptible);
-        loop {
+        while !self.is_closed.load(SeqCst) {
             if deadline.poll(self.poll_fd()?, PollFlags::IN)? {
+                if self.is_closed.load(SeqCst) {
+                    break;
+                }
                 match Connection::over(&self.options, || self.next_admitted()) {
                     Err(Error::Timeout) => {}
                     outcome => return outcome,
@@ -186,6 +200,7 @@ impl Listener {
             }
             deadline.left().ok_or(Error::Timeout)?;
         }
+        Err(Error::Closed)
     }
 
     /// Fails with `Timeout` if no client is waiting, or the next one is refused.
@@ -229,6 +244,21 @@ impl Listener {
         self.file.as_ref().map_or(Path::new(""), SocketFile::path)
     }
 
+    /// Removes the path and turns away the clients that wait, as dropping does. Every accept then
+    /// fails with [`Error::Closed`], on any thread. Connections that were accepted go on.
+    pub fn close(&self) {
+        let Ok(socket) = self.socket.fd() else { return };
+        if self.is_closed.swap(true, SeqCst) {
+            return;
+        }
+        let _ = (0..=BACKLOG).try_for_each(|_| {
+            let _guard = delay_fork();
+            net::accept_with(socket, SocketFlags::CLOEXEC).map(drop)
+        });
+        self.wake_pollers();
+        self.file.iter().for_each(SocketFile::remove);
+    }
+
     /// Makes the socket readable for good, and returns whether it has.
     pub(crate) fn wake_pollers(&self) -> bool {
         let Ok(socket) = self.socket.fd() else { return false };
@@ -247,7 +277,10 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        self.wake_pollers();
+        // The path of a closed listener may be another's by now.
+        if !*self.is_closed.get_mut() {
+            self.wake_pollers();
+        }
     }
 }
 

@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{self, Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::fs::{Mode, OFlags};
@@ -27,6 +28,7 @@ pub(crate) struct SocketFile {
     path: PathBuf,
     inode: u64,
     generation: Generation,
+    is_removed: AtomicBool,
 }
 
 impl SocketFile {
@@ -42,7 +44,8 @@ impl SocketFile {
             take_over(socket, &path, &address)?;
         }
         let inode = fs::symlink_metadata(&path).map_err(|cause| cause.to_string())?.ino();
-        let file = Self { path, inode, generation: Generation::current() };
+        let file =
+            Self { path, inode, generation: Generation::current(), is_removed: false.into() };
         failpoint("socket bound");
         if is_for_others {
             file.open_to_all().map_err(|cause| cause.to_string())?;
@@ -52,6 +55,15 @@ impl SocketFile {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Only the first call counts, since a later file at the path may have the same inode number.
+    pub fn remove(&self) {
+        let is_first = !self.is_removed.swap(true, Ordering::Relaxed);
+        let is_ours = || fs::symlink_metadata(&self.path).is_ok_and(|found| self.is(&found));
+        if is_first && self.generation.is_current() && is_ours() {
+            let _ = fs::remove_file(&self.path);
+        }
     }
 
     fn is(&self, found: &fs::Metadata) -> bool {
@@ -71,10 +83,7 @@ impl SocketFile {
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        let is_ours = || fs::symlink_metadata(&self.path).is_ok_and(|found| self.is(&found));
-        if self.generation.is_current() && is_ours() {
-            let _ = fs::remove_file(&self.path);
-        }
+        self.remove();
     }
 }
 

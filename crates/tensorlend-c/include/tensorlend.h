@@ -393,8 +393,8 @@ tl_status tl_send(const tl_connection *connection,
 // Empties `message`, and waits for the next one to put in it.
 tl_status tl_recv(const tl_connection *connection, int64_t timeout_ms, tl_message *message);
 
-// Closes a connection, a publisher or a subscriber, and wakes the threads that wait on it. What was
-// sent still arrives, and what was received stays valid. The handle must still be freed.
+// Closes a listener, a connection, a publisher or a subscriber, and wakes the threads that wait on
+// it. What was sent still arrives, and what was received stays valid. The handle must still be freed.
 tl_status tl_close(const void *end);
 
 // Gives an event loop the descriptor of a listener, a connection or a subscriber. When it is

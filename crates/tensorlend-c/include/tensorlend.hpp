@@ -153,10 +153,12 @@ private:
 class Options : public Handle<tl_options> {
 public:
     Options() : Handle(tl_options_new) {}
-    Options &set(tl_option option, int64_t value) {
+    Options &set(tl_option option, int64_t value) & {
         check(tl_options_set(get(), option, value));
         return *this;
     }
+    // A temporary is returned by value, since a reference to it would dangle.
+    Options set(tl_option option, int64_t value) && { return std::move(set(option, value)); }
 };
 
 // `send` and `publish` return the number of tensors that had to be copied.
@@ -192,6 +194,7 @@ public:
         return Connection(detail::result<tl_connection *>(tl_accept, get(), timeout_ms));
     }
     int poll_fd() const { return detail::result<int>(tl_poll_fd, get()); }
+    void close() const { check(tl_close(get())); }
 };
 
 class Publisher : public Handle<tl_publisher> {

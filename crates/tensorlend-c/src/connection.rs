@@ -119,13 +119,14 @@ pub unsafe extern "C" fn tl_recv(
     })
 }
 
-/// Closes a connection, a publisher or a subscriber, and wakes the threads that wait on it. What was
-/// sent still arrives, and what was received stays valid. The handle must still be freed.
+/// Closes a listener, a connection, a publisher or a subscriber, and wakes the threads that wait on
+/// it. What was sent still arrives, and what was received stays valid. The handle must still be freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tl_close(end: *const c_void) -> tl_status {
     // SAFETY: the caller keeps the header's rules.
     call(|| unsafe {
         match tag_of(end, "end")? {
+            tl_listener::TAG => get::<tl_listener>(end.cast())?.0.close(),
             tl_connection::TAG => get::<tl_connection>(end.cast())?.0.close(),
             tl_publisher::TAG => get::<tl_publisher>(end.cast())?.0.close(),
             tl_subscriber::TAG => get::<tl_subscriber>(end.cast())?.0.close(),

@@ -18,7 +18,10 @@ unsafe fn export<M: ManagedTensorBase>(
     // SAFETY: the caller vouches for both pointers.
     call(|| unsafe {
         let out = place(out, "out")?.write(std::ptr::null_mut());
-        *out = convert(get_mut(tensor)?.share(Sharing::Writable)?)?.into_raw();
+        let tensor = get_mut(tensor)?;
+        // Sharing is for good, so a tensor that cannot be exported is refused first.
+        tensor.check_address()?;
+        *out = convert(tensor.share(Sharing::Writable)?)?.into_raw();
         Ok(())
     })
 }

@@ -7,11 +7,11 @@ use smallvec::SmallVec;
 use tensorlend::storage::internal::is_plain_bytes;
 use tensorlend::{DType, Device, Sharing, StorageMut, Stream, Tensor};
 
-use crate::arguments::{array, check, place};
+use crate::arguments::{array, check, place, without_nul};
 use crate::devices::tl_pool;
 use crate::dtype::{dtype_of, tl_dtype};
 use crate::handle::{get, get_mut, make};
-use crate::status::{Failure, Result, call, tl_status};
+use crate::status::{Failure, Result, TL_DEVICE, call, tl_status};
 
 /// One hold on a tensor. Its memory stays valid while any process has a hold.
 pub struct tl_tensor {
@@ -125,6 +125,15 @@ impl tl_tensor {
         })
     }
 
+    /// Fails if the tensor has elements and no address.
+    pub(crate) fn check_address(&self) -> Result {
+        if self.start()?.is_some() || self.nbytes()? == 0 {
+            return Ok(());
+        }
+        let device = without_nul(&self.device);
+        Err(Failure::new(TL_DEVICE, format_args!("memory on {device} has no addresses")))
+    }
+
     #[inline]
     fn nbytes(&self) -> Result<usize> {
         match &self.state {
@@ -198,13 +207,15 @@ fn allocate(pool: &tl_pool, dtype: DType, shape: &[i64]) -> Result<tl_tensor> {
     }
     let mut dims = SmallVec::<[i64; 8]>::from_slice(shape);
     dims.extend_from_slice(shape);
+    let too_large = || Failure::invalid("shape", format_args!("{shape:?} is too large"));
     let mut stride = 1i64;
     for dim in dims[shape.len()..].iter_mut().rev() {
         let outer = stride.checked_mul((*dim).max(1));
         *dim = stride;
-        stride = outer
-            .ok_or_else(|| Failure::invalid("shape", format_args!("{shape:?} is too large")))?;
+        stride = outer.ok_or_else(too_large)?;
     }
+    // `Tensor` has this limit even with no elements, and `share` must not fail on it later.
+    stride.checked_mul(dtype.bits() as i64).ok_or_else(too_large)?;
     let storage = pool.0.allocate(dtype.size_of(&unsigned(shape))?)?;
     let device = name_of(storage.device());
     Ok(tl_tensor { state: State::New(storage), dtype, dims, device })

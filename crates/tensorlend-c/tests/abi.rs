@@ -1,4 +1,5 @@
-//! The header is the generated one, and a program of version 1 still builds and runs.
+//! The header is the generated one, a program of version 1 still builds and runs, and so do
+//! the cases that it lacks.
 
 use std::collections::BTreeSet;
 use std::os::unix::fs::symlink;
@@ -6,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
+use tempfile::TempDir;
 use tensorlend::{DType, Pool, Tensor};
 
 fn in_crate(path: &str) -> PathBuf {
@@ -82,8 +84,8 @@ fn run(command: &mut Command) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-#[test]
-fn the_client_of_version_1_runs_on_todays_library_under_addresssanitizer() {
+/// A new folder with the library, `plugin` as npu.so, and `source` as the program `client`.
+fn build(source: &str, plugin: &str) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     let at = |name: &str| folder.path().join(name);
     let library = env::current_exe().unwrap().with_file_name("libtensorlend_c.so");
@@ -95,11 +97,26 @@ fn the_client_of_version_1_runs_on_todays_library_under_addresssanitizer() {
     };
     run(cc("-shared -fPIC -pthread -o npu.so -I")
         .arg(in_crate("../storage-privateuse/include"))
-        .arg(in_crate("../storage-privateuse/examples/example_npu.c")));
+        .arg(in_crate(plugin)));
     run(cc("-std=gnu11 -g -Wall -Wextra -Werror -pthread -fsanitize=address -o client")
-        .arg(in_crate("tests/v1/client.c"))
+        .arg(in_crate(source))
         .args(["libtensorlend.so.1", "-Wl,-rpath,$ORIGIN"]));
+    folder
+}
 
+#[test]
+fn a_listener_closes_and_refused_calls_lose_nothing() {
+    let folder = build("tests/edges.c", "tests/addressless_npu.c");
+    assert_eq!(
+        run(Command::new(folder.path().join("client")).current_dir(&folder)),
+        "all passed\n"
+    );
+}
+
+#[test]
+fn the_client_of_version_1_runs_on_todays_library_under_addresssanitizer() {
+    let folder = build("tests/v1/client.c", "../storage-privateuse/examples/example_npu.c");
+    let at = |name: &str| folder.path().join(name);
     let bias = Tensor::from_slice(&Pool::host(), &[1.0f32, 2.0], &[2]).unwrap();
     tensorlend::save([("bias", &bias)], at("model.safetensors")).unwrap();
     let _server = tensorlend::serve(at("model.safetensors"), at("model.sock")).unwrap();

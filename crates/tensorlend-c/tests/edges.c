@@ -1,0 +1,97 @@
+// Cases that the stored client of version 1 lacks. It runs beside npu.so, from addressless_npu.c.
+
+#include <assert.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "../include/tensorlend.h"
+
+#define OK(call) assert((call) == TL_OK)
+
+enum { LONG = 120000 };
+
+static void *accept_until_closed(void *listener) {
+    tl_connection *connection;
+    assert(tl_accept(listener, LONG, &connection) == TL_CLOSED);
+    return NULL;
+}
+
+static void closing_a_listener_ends_every_accept(void) {
+    tl_listener *listener;
+    pthread_t threads[2];
+    OK(tl_listen("end.sock", NULL, &listener));
+    for (int i = 0; i < 2; i++) pthread_create(&threads[i], NULL, accept_until_closed, listener);
+    usleep(50000);  // The threads are then likely to be asleep. Either order must work.
+    OK(tl_close(listener));
+    for (int i = 0; i < 2; i++) pthread_join(threads[i], NULL);
+    accept_until_closed(listener);
+    OK(tl_free(listener));
+}
+
+static void a_closed_listener_gives_up_its_path_and_its_waiting_clients(void) {
+    tl_listener *first, *second;
+    tl_connection *here, *there, *waiting;
+    tl_message *message;
+    OK(tl_message_new(&message));
+    OK(tl_listen("end.sock", NULL, &first));
+    OK(tl_connect("end.sock", NULL, LONG, &here));
+    OK(tl_accept(first, LONG, &there));
+    OK(tl_connect("end.sock", NULL, LONG, &waiting));
+    OK(tl_close(first));
+    assert(tl_recv(waiting, LONG, message) == TL_CLOSED);
+    OK(tl_send(here, message, LONG, NULL));
+    OK(tl_recv(there, LONG, message));
+
+    OK(tl_listen("end.sock", NULL, &second));
+    OK(tl_close(first));
+    OK(tl_free(first));
+    assert(access("end.sock", F_OK) == 0);
+    void *handles[] = {second, here, there, waiting, message};
+    for (int i = 0; i < 5; i++) OK(tl_free(handles[i]));
+}
+
+static void an_empty_shape_is_refused_at_once_or_never(void) {
+    tl_pool *pool;
+    tl_tensor *tensor;
+    int refused = 0;
+    OK(tl_pool_new("cpu", 0, &pool));
+    for (int shift = 0; shift < 16; shift++) {
+        for (tl_dtype dtype = 0; dtype <= TL_FLOAT4_E2M1FN; dtype++) {
+            int64_t shape[] = {0, INT64_MAX >> shift};
+            if (tl_tensor_new(pool, dtype, shape, 2, &tensor) == TL_OK) {
+                OK(tl_tensor_freeze(tensor));
+                OK(tl_free(tensor));
+            } else {
+                assert(strstr(tl_last_error(), "too large"));
+                refused++;
+            }
+        }
+    }
+    assert(refused > 0 && refused < 8 * 23);
+    OK(tl_free(pool));
+}
+
+static void a_refused_export_leaves_a_tensor_new(void) {
+    tl_pool *pool;
+    tl_tensor *tensor;
+    struct DLManagedTensorVersioned *managed;
+    OK(tl_load_plugin("./npu.so"));
+    OK(tl_pool_new("npu:0", 0, &pool));
+    OK(tl_tensor_new(pool, TL_UINT8, (int64_t[]){4}, 1, &tensor));
+    assert(tl_tensor_to_dlpack(tensor, &managed) == TL_DEVICE);
+    assert(strstr(tl_last_error(), "npu:0 has no addresses"));
+    OK(tl_tensor_freeze(tensor));
+    OK(tl_free(tensor));
+    OK(tl_free(pool));
+}
+
+int main(void) {
+    closing_a_listener_ends_every_accept();
+    a_closed_listener_gives_up_its_path_and_its_waiting_clients();
+    an_empty_shape_is_refused_at_once_or_never();
+    a_refused_export_leaves_a_tensor_new();
+    puts("all passed");
+    return 0;
+}
