@@ -73,7 +73,8 @@ static void private_memory_is_copied_and_reported() {
         sent.set_tensor("x", foreign);
     }
     assert(deleted == 1 && ends.first.send(sent) == 1 && std::strstr(tl_last_error(), "private"));
-    auto strict = tl::pair(tl::Options().set(TL_OPTION_STRICT, 1));
+    const auto &options = tl::Options().set(TL_OPTION_CAPACITY, 4).set(TL_OPTION_STRICT, 1);
+    auto strict = tl::pair(options);
     assert(fails(TL_COPY_REFUSED, "private", [&] { strict.first.send(sent); }));
     sent.clear();
     ends.second.recv(got);
