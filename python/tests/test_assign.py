@@ -9,7 +9,7 @@ from torch import nn
 import tensorlend as tl
 import tensorlend.torch as tlt
 from device_support import filled, isolated
-from support import child, wait_until
+from support import TIMEOUT, child, run_in_child, wait_until
 from test_privateuse import set_up
 
 
@@ -54,7 +54,7 @@ def test_a_model_takes_loaded_weights_and_keeps_ties_and_unsaved_buffers(device,
     assert model.scale is scale and list(model.state_dict()) == list(source.state_dict())
     assert [it.requires_grad for it in model.parameters()] == [True, True, False]
     addresses = {it.data_ptr() for it in weights.values()}
-    assert all(it.data_ptr() in addresses for it in model.state_dict().values())
+    assert all(it.data_ptr() in addresses for it in model.parameters())
 
 
 @pytest.mark.parametrize("device", ["meta", "cpu"])
@@ -157,6 +157,75 @@ def test_an_unsaved_alias_of_a_parameter_follows_it(device):
     model.register_buffer("alias", model.weight.detach(), persistent=False)
     tlt.assign(model, weights)
     assert model.alias.data_ptr() == weights["weight"].data_ptr()
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_other_unsaved_views_of_a_parameter_follow_it_and_keep_their_gradients(device):
+    model = build(device, nn.Linear, 3, 2)
+    model.turned = model.weight.t()
+    model.register_buffer("row", model.weight.detach()[1], persistent=False)
+    for dtype in torch.float32, torch.float64:
+        weight = torch.randn(4, 3, dtype=dtype)[2:]
+        tlt.assign(model, {"weight": weight, "bias": torch.ones(2)})
+        assert torch.equal(model.turned, weight.t()) and torch.equal(model.row, weight[1])
+        assert model.row.data_ptr() == weight[1].data_ptr() and not model.row.requires_grad
+        model.turned[0].sum().backward()
+        assert model.weight.grad.tolist() == [[1, 0, 0]] * 2
+
+
+@pytest.mark.parametrize(
+    ("view", "weight"),
+    [
+        (lambda it: it.view(-1), torch.ones(3, 2).t()),
+        (lambda it: it.view(torch.uint8), torch.ones(2, 3)),
+        (lambda it: it.as_strided([7], [1]), torch.ones(2, 3)),
+    ],
+    ids=["other strides", "another dtype", "more than the weight"],
+)
+def test_an_unsaved_view_that_cannot_follow_is_named_and_changes_nothing(view, weight):
+    model, flat = nn.Linear(3, 2, bias=False), torch.zeros(8)
+    model.weight.data, model.beside = flat[:6].view(2, 3), flat[6:]
+    model.view = view(model.weight.detach())
+    before = fingerprint(model)
+    with pytest.raises(tl.InvalidError, match=r"weights: view is an unsaved view of weight [^,]*,"):
+        tlt.assign(model, {"weight": weight})
+    assert fingerprint(model) == before
+    del model.view
+    tlt.assign(model, {"weight": weight})
+    assert model.beside.data_ptr() == flat[6:].data_ptr()
+
+
+def normalise(path, kind):
+    model = build("meta", kind, 2, 1e-5, 0.1, True, True)
+    with tl.Subscriber(path) as subscriber:
+        tlt.assign(model, subscriber.recv(timeout=TIMEOUT))
+    model(torch.randn(4, 2, 3) + 9)
+    assert tlt.is_lent(model.weight) and model.running_mean.all()
+
+
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.InstanceNorm1d])
+def test_a_workers_running_statistics_are_its_own(kind, tmp_path):
+    state = kind(2, affine=True, track_running_stats=True).state_dict()
+    with tl.Publisher(tmp_path / "topic") as publisher:
+        publisher.publish(state)
+        run_in_child(normalise, tmp_path / "topic", kind)
+        with tl.Subscriber(tmp_path / "topic") as subscriber:
+            late = subscriber.recv(timeout=TIMEOUT)
+    assert all(torch.equal(late[name], it) for name, it in state.items())
+
+
+def test_post_hooks_run_as_in_load_state_dict_and_only_after_a_success():
+    def note(module, report):
+        seen.append((module, model[0].weight.item(), report.missing_keys[:]))
+        report.unexpected_keys[:] = [it for it in report.unexpected_keys if it != "old"]
+
+    model, seen = nn.Sequential(nn.Linear(1, 1, bias=False)), []
+    for module in model.modules():
+        module.register_load_state_dict_post_hook(note)
+    with pytest.raises(tl.InvalidError):
+        tlt.assign(model, {})
+    assert tlt.assign(model, {"0.weight": torch.full((1, 1), 3.0), "old": 1, "x": 2}) == ["x"]
+    assert seen == [(model[0], 3, []), (model, 3, [])]
 
 
 def test_a_models_own_parameters_can_change_places():

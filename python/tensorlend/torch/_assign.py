@@ -1,5 +1,6 @@
 """Puts weights into a model where they are, in place of copying them into the model's own."""
 
+import collections
 import contextlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -7,11 +8,17 @@ from typing import Any
 
 import torch
 from torch.nn import Module, Parameter
+from torch.nn.modules.module import _IncompatibleKeys
 
 from .. import _native
 from .._errors import InvalidError, UnsupportedError
+from ._state_entries import span_of
+from ._state_format import reach
 
 _EXTRA_STATE = "_extra_state"
+# Batch and instance normalisation write these buffers in each forward pass in training mode.
+# Their names also identify them in a TorchScript module, which has lost its class.
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 # An error lists this many names of each kind.
 _MOST_NAMES = 12
 
@@ -25,15 +32,19 @@ class _Entry:
     names: list[str] = field(default_factory=list)
     is_saved: bool = False
     value: torch.Tensor | None = None
+    # The weight whose memory this unsaved tensor is another view of.
+    base: "_Entry | None" = None
 
 
 def assign(model: Module, weights: Mapping[str, Any]) -> list[str]:
     """Make `weights` the model's parameters and buffers, without a copy.
 
     The model takes their dtypes and devices, and lets go of what it had. Tied weights need only one
-    of their names, and stay tied. Other buffers that are not saved stay as they are. If a weight
-    is missing or does not fit, or anything would be left on `meta`, this raises `InvalidError` and
-    changes nothing. It returns the names in `weights` that the model has no use for.
+    of their names, and stay tied. An unsaved view of a weight follows it, and other buffers that
+    are not saved stay as they are. Only the running statistics of normalisation layers are copied.
+    If a weight is missing or does not fit, or anything would be left on `meta`, this raises
+    `InvalidError` and changes nothing. Otherwise it runs the post-hooks of `load_state_dict`, but
+    no pre-hooks, and returns the names in `weights` that the model has no use for.
 
         >>> with torch.device("meta"):
         ...     model = torch.nn.Linear(4, 2)
@@ -55,6 +66,7 @@ def assign(model: Module, weights: Mapping[str, Any]) -> list[str]:
     with torch.inference_mode(False), torch.no_grad():
         values = _as_torch({n: weights[key] for n, key in keys.items() if n not in states})
         _choose_values(entries, values)
+        _follow_bases(entries)
         _check(entries, values, [name for name in stateful if name not in keys], keys, weights)
         with contextlib.ExitStack() as undo:
             for module in stateful.values():
@@ -62,6 +74,8 @@ def assign(model: Module, weights: Mapping[str, Any]) -> list[str]:
             for entry in entries:
                 if entry.value is not None:
                     _put(entry, entry.value, undo)
+            for entry in entries:
+                _reconnect(entry)
             # As in `load_state_dict`, a module has its weights before it gets its extra state.
             for name, module in stateful.items():
                 module.set_extra_state(states[name] if name in states else values[name])
@@ -71,7 +85,18 @@ def assign(model: Module, weights: Mapping[str, Any]) -> list[str]:
             if entry.value is not None and _takes_new_data(entry.tensor, entry.value):
                 torch.autograd.graph.increment_version(entry.tensor)
     torch.clear_autocast_cache()
-    return _unused(keys, weights)
+    report = _IncompatibleKeys([], _unused(keys, weights))
+    _run_post_hooks(model, report)
+    return list(report.unexpected_keys)
+
+
+def _run_post_hooks(module: Module, report: _IncompatibleKeys) -> None:
+    """Keep the order of `load_state_dict`, in which a module comes after its children."""
+    for child in module._modules.values():
+        if child is not None:
+            _run_post_hooks(child, report)
+    for hook in list(module._load_state_dict_post_hooks.values()):
+        hook(module, report)
 
 
 def _survey(model: Module) -> tuple[list[_Entry], dict[str, Module]]:
@@ -152,10 +177,66 @@ def _choose_values(entries: list[_Entry], values: dict[str, torch.Tensor]) -> No
     """Give each entry its own weight, or else that of an entry which has the same memory."""
     for entry in entries:
         entry.value = next((values[name] for name in entry.names if name in values), None)
+        if entry.value is not None and any(it in _STATISTICS for _, it in entry.places):
+            entry.value = entry.value.clone()
     if unnamed := [entry for entry in entries if entry.value is None]:
         by_view = {_view_of(it.tensor): it.value for it in entries if it.value is not None}
         for entry in unnamed:
             entry.value = by_view.get(_view_of(entry.tensor))
+
+
+def _has_elements(tensor: torch.Tensor) -> bool:
+    """Whether it has elements in a storage, which a view could share."""
+    is_ordinary = not torch.nn.parameter.is_lazy(tensor) and type(tensor.data) is torch.Tensor
+    return is_ordinary and tensor.layout is torch.strided and tensor.numel() > 0
+
+
+def _follow_bases(entries: list[_Entry]) -> None:
+    """Give each unsaved view of a weight the same view of the new weight, where there is one."""
+    views = [it for it in entries if it.value is None and not it.is_saved]
+    if not (views := [it for it in views if _has_elements(it.tensor)]):
+        return
+    by_storage = collections.defaultdict(list)
+    for entry in entries:
+        if entry.value is not None and _has_elements(entry.tensor):
+            by_storage[entry.tensor.untyped_storage()._cdata].append((entry, entry.value))
+    for entry in views:
+        start, end = span_of(entry.tensor)
+        for base, new in by_storage[entry.tensor.untyped_storage()._cdata]:
+            first, last = span_of(base.tensor)
+            if entry.value is None and first < end and start < last:
+                entry.base = base
+                if first <= start and end <= last:
+                    entry.value = _same_view(entry.tensor, base.tensor, new)
+
+
+def _same_view(view: torch.Tensor, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor | None:
+    """Give what is to `new` as `view` is to `old`, if those two are laid out alike."""
+    if not _has_elements(new) or new.shape != old.shape or view.dtype != old.dtype:
+        return None
+    is_alike = old.stride() == new.stride() or (old.is_contiguous() and new.is_contiguous())
+    has_signs = any(it.is_conj() or it.is_neg() for it in (view, old))
+    if not is_alike or has_signs or old.numel() != reach(old.shape, old.stride()):
+        return None
+    offset = new.storage_offset() + view.storage_offset() - old.storage_offset()
+    return new.as_strided(view.shape, view.stride(), offset)
+
+
+def _reconnect(entry: _Entry) -> None:
+    """If gradients reached a parameter through the old view, let them through the new one."""
+    if entry.base is None or (view := entry.value) is None:
+        return
+    try:
+        if entry.tensor.grad_fn is None:
+            return
+    except RuntimeError:
+        # torch refuses this question for a view that it can no longer differentiate.
+        return
+    with torch.enable_grad():
+        base = getattr(*entry.base.places[0])
+        tracked = base.as_strided(view.shape, view.stride(), view.storage_offset())
+    for module, attribute in entry.places:
+        setattr(module, attribute, tracked)
 
 
 def _is_same(one: torch.Tensor, other: torch.Tensor) -> bool:
@@ -180,6 +261,11 @@ def _check(
         if new is None:
             if entry.is_saved:
                 missing.append(name)
+            elif entry.base is not None:
+                misfits.append(
+                    f"{name} is an unsaved view of {entry.base.names[0]} that cannot follow the "
+                    "new weight (add it to the weights, or compute it when it is used)"
+                )
             elif old.is_meta:
                 on_meta.append(name)
         elif type(old.data) is not torch.Tensor or torch.nn.parameter.is_lazy(old):

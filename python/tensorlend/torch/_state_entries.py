@@ -18,7 +18,7 @@ NAMED_DTYPES = {
 _LONGEST_NAME = 256
 
 
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
+def span_of(tensor: torch.Tensor) -> tuple[int, int]:
     """Give the first byte of the tensor in its storage, and the one after its last."""
     start = int(tensor.storage_offset())
     size = tensor.element_size()
@@ -26,7 +26,7 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def exceeds_storage(tensor: torch.Tensor) -> bool:
-    return tensor.numel() > 0 and _span(tensor)[1] > tensor.untyped_storage().nbytes()
+    return tensor.numel() > 0 and span_of(tensor)[1] > tensor.untyped_storage().nbytes()
 
 
 def _is_storable(tensor: torch.Tensor) -> bool:
@@ -96,7 +96,7 @@ class Entries:
             for *_, record in sharers:
                 record["entry"] = entry
             return
-        spans = [_span(tensor) for _, tensor, _ in sharers]
+        spans = [span_of(tensor) for _, tensor, _ in sharers]
         start, end = min(start for start, _ in spans), max(end for _, end in spans)
         start -= start % max(tensor.element_size() for _, tensor, _ in sharers)
         for (own_name, whole, _), span in zip(sharers, spans, strict=True):
