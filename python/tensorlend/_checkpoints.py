@@ -11,7 +11,7 @@ from types import EllipsisType
 from typing import Any, TypeVar
 
 from . import _native, _pytrees
-from ._errors import CopyRefusedError, CopyWarning, InvalidError, UnsupportedError
+from ._errors import CopyRefusedError, CopyWarning, InvalidError, UnsupportedError, os_error
 from ._native import Pool, Tensor
 from ._reports import Transfer
 
@@ -133,6 +133,17 @@ def save(
     return _native.save(
         list(tensors.items()), path, metadata, strict, progress, max_shard_size=limit, atomic=atomic
     )
+
+
+def save_file(
+    tensors: Mapping[str, object], path: Path, metadata: Mapping[str, str], **options: Any
+) -> list[Transfer]:
+    """Save for a caller that has no `max_shard_size`, and so must not advise it."""
+    try:
+        return save(tensors, path, metadata, **options)
+    except IsADirectoryError as error:
+        reason = str(error.strerror).removesuffix(", or give max_shard_size")
+        raise os_error(error.errno, reason) from None
 
 
 def attach(

@@ -55,7 +55,7 @@ def _write(
         # mode. A file system without links has no owners or modes either.
         with contextlib.suppress(OSError):
             os.symlink(path, file)
-        _checkpoints.save(tensors, file, metadata)
+        _checkpoints.save_file(tensors, file, metadata)
         for other in _claims.pending(path):
             if other.order < claim.order:
                 other.void(path)

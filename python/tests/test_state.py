@@ -210,6 +210,51 @@ def test_a_plain_checkpoint_loads_as_a_dict_that_can_be_saved_again(tmp_path):
     assert_same(tlt.load_state(tmp_path / "state"), {"model": dict(loaded)})
 
 
+def flat_state():
+    turned = torch.randn(4, 3, 2, 2).to(memory_format=torch.channels_last)
+    bias, (query, key) = torch.randn(4), torch.randn(4, 2).chunk(2)
+    return {"turned": turned, "bias": bias, "tied": bias, "query": query, "key": key}
+
+
+def test_load_gives_the_tensors_of_a_flat_state_and_not_its_entries(tmp_path):
+    state, path = flat_state(), tmp_path / "state"
+    tlt.save_state(state, path)
+    loaded = tlt.load(path)
+    assert_same(dict(loaded), state)
+    assert shares(loaded["bias"], loaded["tied"]) and loaded.metadata == {"format": "pt"}
+    part = tlt.load(path, names=["turned", "tied"], dtype=torch.half, slices={"turned": 1})
+    assert_same(dict(part), {"turned": state["turned"][1].half(), "tied": state["bias"].half()})
+    assert all(map(tlt.is_lent, [*loaded.values(), *part.values()]))
+    with pytest.raises(tl.InvalidError, match="has no tensor 'turned#storage'"):
+        tlt.load(path, names=["turned#storage"])
+
+
+@pytest.mark.parametrize("state", [{"model": {"w": torch.ones(1)}}, {"step": 1}, [torch.ones(1)]])
+def test_load_and_serve_refer_any_other_state_to_load_state(state, tmp_path):
+    tlt.save_state(state, path := tmp_path / "state")
+    for call in tlt.load, lambda it: tlt.serve(it, tmp_path / "socket"):
+        with pytest.raises(tl.CheckpointFormatError, match="use load_state"):
+            call(path)
+
+
+@pytest.mark.parametrize(("save", "detach"), [(tlt.save_state, False), (torch.save, True)])
+def test_serve_takes_a_flat_state_and_a_file_of_torch_save(save, detach, tmp_path):
+    save(state := flat_state(), tmp_path / "w.pt")
+    with tlt.serve(tmp_path / "w.pt", tmp_path / "socket", detach, dtype=torch.half):
+        served = tlt.attach(tmp_path / "socket")
+    assert_same(sorted(served.items()), sorted((name, it.half()) for name, it in state.items()))
+    assert served["bias"].data_ptr() == served["tied"].data_ptr()
+
+
+@pytest.mark.parametrize("save", [tlt.save_state, save_and_wait])
+def test_a_save_to_a_folder_advises_only_what_it_can_do(save, tmp_path):
+    def refused():
+        with pytest.raises(IsADirectoryError, match=r"a file in it, such as model\.safetensors$"):
+            save({}, tmp_path)
+
+    run_in_child(refused)
+
+
 def test_a_save_that_is_not_atomic_writes_the_same_file(tmp_path):
     tlt.save_state(every_kind(), tmp_path / "atomic")
     tlt.save_state(every_kind(), tmp_path / "in place", atomic=False)

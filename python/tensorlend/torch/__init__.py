@@ -7,9 +7,8 @@
 import torch as _torch  # noqa: F401
 
 from .._checkpoints import save
-from .._serving import serve
 from ._assign import assign
-from ._checkpoints import attach, load
+from ._checkpoints import attach, load, serve
 from ._devices import record_stream
 from ._install import install, uninstall
 from ._loader import DataLoader

@@ -1,15 +1,20 @@
 """Checkpoints as torch tensors."""
 
-from collections.abc import Iterable, Iterator
+import functools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 
-from .. import _checkpoints, _native
+from .. import _checkpoints, _native, _serving
 from .._checkpoints import Checkpoint, Path, Progress, Slices
-from .._errors import CheckpointFormatError
+from .._errors import CheckpointFormatError, Error
 from .._native import Pool
 from . import _torch_files
 from ._devices import resolve
+from ._state_decoding import decode
+from ._state_format import STRUCTURE_KEY, VERSION_KEY
 from ._torch_archive import Destination
 
 
@@ -27,7 +32,8 @@ def load(
 ) -> Checkpoint[torch.Tensor]:
     """Like `tensorlend.load`, but give torch tensors, which can be written and lent.
 
-    It also reads a dict of tensors that `torch.save` wrote, and the shard index of such files.
+    It also reads a dict of tensors that `save_state`, `save_async` or `torch.save` wrote, and the
+    shard index of files of `torch.save`.
 
     >>> _ = tlt.save(torch.nn.Linear(4, 2).state_dict(), "model.safetensors")
     >>> tlt.is_lent(tlt.load("model.safetensors")["weight"])
@@ -38,26 +44,84 @@ def load(
     _native.empty_torch(0, torch.uint8, device, pool)
     # An iterator would be used up by the first attempt.
     names = list(names) if isinstance(names, Iterator) else names
+    into = Destination(device, pool, strict, progress)
+    read = functools.partial(
+        _checkpoints.load,
+        path,
+        device,
+        lenient=lenient,
+        pool=pool,
+        strict=strict,
+        progress=progress,
+    )
     try:
-        loaded = _checkpoints.load(
-            path,
-            device,
-            names=names,
-            dtype=dtype,
-            slices=slices,
-            lenient=lenient,
-            pool=pool,
-            strict=strict,
-            progress=progress,
-        )
+        # The names, dtypes and shapes in a state's file are not always those of its tensors.
+        is_selective = not (names is None and dtype is None and slices is None)
+        is_whole = is_selective and _is_state(path, lenient)
+        loaded = read() if is_whole else read(names=names, dtype=dtype, slices=slices)
     except CheckpointFormatError:
         if not (files := _native.torch_files(path)):
             raise
     else:
-        tensors = {name: _native.to_torch(lent) for name, lent in loaded.items()}
+        if STRUCTURE_KEY in loaded.metadata:
+            state = decode(path, loaded, loaded.metadata)
+            tensors = _torch_files.select(path, state, into, names, dtype, slices)
+            # The structure describes the file's entries, and would be wrong beside these tensors.
+            del loaded.metadata[STRUCTURE_KEY], loaded.metadata[VERSION_KEY]
+        else:
+            tensors = {name: _native.to_torch(lent) for name, lent in loaded.items()}
         return Checkpoint(tensors, metadata=loaded.metadata, transfers=loaded.transfers)
-    into = Destination(device, pool, strict, progress)
     return _torch_files.load(path, files, into, names, dtype, slices, lenient)
+
+
+def _is_state(path: Path, lenient: bool = False) -> bool:
+    return STRUCTURE_KEY in _checkpoints.load(path, names=[], lenient=lenient).metadata
+
+
+def _needs_torch(path: Path) -> bool:
+    try:
+        return _is_state(path)
+    except CheckpointFormatError:
+        return bool(_native.torch_files(path))
+    except Error:
+        # The server reports what is wrong with the path.
+        return False
+
+
+def serve(
+    tensors_or_path: Mapping[str, object] | Path,
+    socket_path: Path,
+    detach: bool = False,
+    *,
+    device: object = None,
+    dtype: Any = None,
+    metadata: Mapping[str, str] | None = None,
+    strict: bool = False,
+    allow_users: Iterable[int] = (),
+) -> _serving.Server:
+    """Like `tensorlend.serve`, but take every file that `load` does.
+
+    A file of `save_state`, `save_async` or `torch.save` is loaded here and served as tensors, so
+    the server cannot read it again on SIGHUP.
+
+        >>> torch.save({"bias": torch.ones(2)}, "weights.pt")
+        >>> with tlt.serve("weights.pt", "weights.sock"):
+        ...     tlt.attach("weights.sock")["bias"]
+        tensor([1., 1.])
+    """
+    weights = tensors_or_path
+    if isinstance(weights, str | os.PathLike) and metadata is None and _needs_torch(weights):
+        weights, dtype = load(weights, "cpu", dtype=dtype), None
+    return _serving.serve(
+        weights,
+        socket_path,
+        detach,
+        device=device,
+        dtype=dtype,
+        metadata=metadata,
+        strict=strict,
+        allow_users=allow_users,
+    )
 
 
 def attach(

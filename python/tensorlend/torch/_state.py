@@ -45,7 +45,7 @@ def save_state(state: object, path: Path, *, atomic: bool = True) -> list[Transf
                 claim.void(resolved)
 
     progress = overtake if older else None
-    return _checkpoints.save(tensors, path, metadata, atomic=atomic, progress=progress)
+    return _checkpoints.save_file(tensors, path, metadata, atomic=atomic, progress=progress)
 
 
 def save_async(state: object, path: Path) -> Future[None]:
@@ -91,7 +91,7 @@ def load_state(
 
     Every tensor goes to `device`, by default the host. It first waits for a `save_async` that is
     still writing `path`. A file that needs code to load is refused, and any other checkpoint gives
-    what `load` does. The keywords are those of `load`.
+    what `load` does. `pool`, `strict` and `progress` are as for `load`.
 
         >>> torch.save({"epoch": 3, "bias": torch.ones(2)}, "old.pt")
         >>> state = tlt.load_state("old.pt")

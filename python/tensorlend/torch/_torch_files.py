@@ -1,4 +1,4 @@
-"""Loads the tensors of `torch.save` files by name, as `load` does those of safetensors."""
+"""Loads the tensors of `torch.save` files and states by name, as `load` does safetensors."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -59,6 +59,28 @@ def load(
     return Checkpoint({name: tensors[name] for name in found}, transfers=into.transfers)
 
 
+def select(
+    path: Path,
+    state: object,
+    into: Destination,
+    names: Iterable[str] | None,
+    dtype: object,
+    slices: Slices | None,
+) -> dict[str, torch.Tensor]:
+    """Give what `load` would of a state that is already in memory."""
+    tensors = _by_name(path, state)
+    wanted = None if names is None else set(names)
+    plan = _Plan(into, dtype, slices or {}, wanted is not None)
+    for name, value in tensors.items():
+        if wanted is None or name in wanted:
+            tensor = _native.to_torch(value) if isinstance(value, _native.Tensor) else value
+            _check_is_dense(path, name, tensor)
+            plan.add_loaded(name, tensor, path)
+    if absent := sorted(set(plan.slices if wanted is None else wanted) - tensors.keys()):
+        raise InvalidError(f"{path} has no tensor {absent[0]!r}")
+    return plan.carry_out(path)
+
+
 def _survey(archive: Archive, is_selective: bool) -> tuple[Any, dict[int, str] | None]:
     """Give a file's dict, and if it is only an outline, the records of its storages."""
     records, obstacle = None, archive.obstacle
@@ -71,11 +93,15 @@ def _survey(archive: Archive, is_selective: bool) -> tuple[Any, dict[int, str] |
             obstacle = "the file has tensors that the meta device cannot describe"
     if obstacle:
         state = archive.load_by_torch(obstacle, is_private=is_selective)
+    return _by_name(archive.path, state), records
+
+
+def _by_name(file: Path, state: object) -> Mapping[Any, Any]:
     if not isinstance(state, Mapping):
         raise CheckpointFormatError(
-            f"{archive.path} holds a {type(state).__name__}, not tensors by name; use load_state"
+            f"{file} holds a {type(state).__name__}, not tensors by name; use load_state"
         )
-    return state, records
+    return state
 
 
 def _check_is_dense(file: Path, name: object, value: object) -> None:
@@ -128,12 +154,15 @@ class _Plan:
         self._loaded: dict[str, torch.Tensor] = {}
         self._copies: dict[object, torch.Tensor] = {}
 
+    def add_loaded(self, name: str, tensor: torch.Tensor, source: object) -> None:
+        storage, tensor = (source, tensor.untyped_storage()._cdata), tensor.detach()
+        self._loaded[name] = self._copy(name, tensor, storage) if self.is_selective else tensor
+
     def add(
         self, name: str, tensor: torch.Tensor, archive: Archive, records: dict[int, str] | None
     ) -> None:
         if records is None and not tensor.is_meta:
-            storage, tensor = (archive, tensor.untyped_storage()._cdata), tensor.detach()
-            self._loaded[name] = self._copy(name, tensor, storage) if self.is_selective else tensor
+            self.add_loaded(name, tensor, archive)
             return
         if (record := (records or {}).get(tensor.untyped_storage()._cdata)) is None:
             raise CheckpointFormatError(f"{archive.path} has no data for {name!r}; use load_state")
