@@ -1,5 +1,6 @@
 """How long a save of GPT-2 stops its trainer, and how long its `torch.save` file takes to load."""
 
+import mmap
 import multiprocessing
 import os
 import statistics
@@ -21,7 +22,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tens
 State = dict[str, torch.Tensor]
 
 
-def _gpt2() -> State:
+def gpt2() -> State:
     """The weights in private memory, as a trainer has them."""
     from safetensors.torch import load_file
 
@@ -56,7 +57,7 @@ def _saver(name: str) -> Callable[[State, Path], Future[Any] | None]:
 def stall(saver: str, pause: float) -> Reading:
     """The ms until a call returns, when the save before it ended `pause` seconds ago."""
     _use_every_core()
-    state, save, times = _gpt2(), _saver(saver), []
+    state, save, times = gpt2(), _saver(saver), []
     with _scratch() as folder:
         for number in range(2 if pause else 6):
             time.sleep(pause if number else 0)
@@ -70,18 +71,27 @@ def stall(saver: str, pause: float) -> Reading:
     return Reading(statistics.median(times[1:]) * 1e3)
 
 
+def _prime(size: int) -> None:
+    """Takes and frees memory. A virtual machine may hand free pages back to its host after two
+    seconds, so a side's speed would otherwise depend on how long the side before it took."""
+    with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(len(range(0, size, mmap.PAGESIZE)))
+
+
 def load(loader: str) -> Reading:
     """The ms of a process's first load into shared memory, with every page touched."""
     with _scratch() as folder:
         path = Path(folder) / "pytorch_model.bin"
         # This process must not have memory that the load could reuse.
         writer = multiprocessing.get_context("fork").Process(
-            target=lambda: torch.save(_gpt2(), path)
+            target=lambda: torch.save(gpt2(), path)
         )
         writer.start()
         writer.join()
         os.sync()
         _use_every_core()
+        _prime(3 * path.stat().st_size)
         start = time.perf_counter()
         if loader == "torch.load":
             state = {k: v.share_memory_() for k, v in torch.load(path, weights_only=True).items()}

@@ -10,9 +10,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
-from huggingface_hub import hf_hub_download
 from reading import Reading
-from safetensors.torch import load_file
+from training_checkpoints import gpt2
 
 import tensorlend as tl
 
@@ -61,8 +60,7 @@ def _start(connect: Callable[[], Callable[[], Weights]]) -> Connection:
 
 
 def _versions(publish: Callable[[Weights], object], acks: list[Connection]) -> Reading:
-    file = load_file(hf_hub_download("openai-community/gpt2", "model.safetensors"))
-    weights, times = {name: tensor.clone() for name, tensor in file.items()}, []
+    weights, times = gpt2(), []
     for version in range(WARM_UP + MEASURED):
         for tensor in weights.values():
             tensor.view(-1)[-1] = version

@@ -75,16 +75,18 @@ fn name_of(device: Device) -> String {
 }
 
 #[inline]
-fn unsigned(shape: &[i64]) -> SmallVec<[usize; 4]> {
-    shape.iter().map(|&extent| extent as usize).collect()
+fn unsigned(shape: &[i64]) -> &[usize] {
+    bytemuck::cast_slice(shape)
 }
 
 impl From<Tensor> for tl_tensor {
     #[inline]
     fn from(tensor: Tensor) -> Self {
         // Only an empty tensor, or a dimension of one element, can have a number beyond `i64`.
-        let signed = |&dim: &usize| i64::try_from(dim).unwrap_or(i64::MAX);
-        let dims = tensor.shape().iter().chain(tensor.strides()).map(signed).collect();
+        let mut dims = SmallVec::new();
+        let mut push = |&dim: &usize| dims.push(i64::try_from(dim).unwrap_or(i64::MAX));
+        tensor.shape().iter().for_each(&mut push);
+        tensor.strides().iter().for_each(&mut push);
         let (dtype, device) = (tensor.dtype(), name_of(tensor.device()));
         Self { state: State::Shared(tensor), dtype, dims, device }
     }
@@ -103,7 +105,7 @@ impl tl_tensor {
             && let State::New(storage) = mem::replace(&mut self.state, State::Lost)
         {
             let shape = unsigned(self.shape());
-            self.state = State::Shared(Tensor::new(storage.share(sharing), self.dtype, &shape)?);
+            self.state = State::Shared(Tensor::new(storage.share(sharing), self.dtype, shape)?);
         }
         match &self.state {
             State::Shared(tensor) => Ok(tensor),
@@ -205,8 +207,9 @@ fn allocate(pool: &tl_pool, dtype: DType, shape: &[i64]) -> Result<tl_tensor> {
     if shape.iter().any(|&extent| extent < 0) {
         return Err(Failure::invalid("shape", format_args!("{shape:?} has a negative extent")));
     }
-    let mut dims = SmallVec::<[i64; 8]>::from_slice(shape);
-    dims.extend_from_slice(shape);
+    // For a few numbers, pushing is faster than the calls of `memcpy` that extending makes.
+    let mut dims = SmallVec::<[i64; 8]>::new();
+    (0..2).for_each(|_| shape.iter().for_each(|&extent| dims.push(extent)));
     let too_large = || Failure::invalid("shape", format_args!("{shape:?} is too large"));
     let mut stride = 1i64;
     for dim in dims[shape.len()..].iter_mut().rev() {
@@ -216,7 +219,7 @@ fn allocate(pool: &tl_pool, dtype: DType, shape: &[i64]) -> Result<tl_tensor> {
     }
     // `Tensor` has this limit even with no elements, and `share` must not fail on it later.
     stride.checked_mul(dtype.bits() as i64).ok_or_else(too_large)?;
-    let storage = pool.0.allocate(dtype.size_of(&unsigned(shape))?)?;
+    let storage = pool.0.allocate(dtype.size_of(unsigned(shape))?)?;
     let device = name_of(storage.device());
     Ok(tl_tensor { state: State::New(storage), dtype, dims, device })
 }

@@ -23,6 +23,7 @@ pub(crate) mod shared_pages;
 pub(crate) mod snapshot;
 pub(crate) mod source;
 pub(crate) mod stats;
+pub(crate) mod streaming;
 pub(crate) mod tensor;
 pub(crate) mod torch_calls;
 pub(crate) mod torch_files;

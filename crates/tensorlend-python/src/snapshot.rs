@@ -12,9 +12,10 @@ use storage_os::lock;
 use crate::error::OrRaise;
 use crate::pool::Pool;
 use crate::source::{Source, expect_tensor};
+use crate::streaming::read_past_cache;
 use crate::tensor::Tensor;
 
-/// The most bytes that a thread takes at once. `memcpy` bypasses the cache only for long copies.
+/// The most bytes that a thread takes at once.
 const PIECE: usize = 32 << 20;
 /// More threads than this add little to the memory's bandwidth.
 const MOST_THREADS: usize = 8;
@@ -58,7 +59,7 @@ fn fill(sources: &[storage_core::Tensor], storages: &mut [StorageMut]) -> Result
     let pieces = Mutex::new(pieces.into_iter());
     let drain = || {
         iter::from_fn(|| lock(&pieces).next()).try_for_each(|(source, offset, into)| match offset {
-            Some(offset) => source.storage().read(offset, into),
+            Some(offset) => read_past_cache(source.storage(), offset, into),
             None => source.read(into),
         })
     };

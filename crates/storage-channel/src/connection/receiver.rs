@@ -60,7 +60,7 @@ impl Receiver {
         self.fill(message, &[], timeout).inspect_err(|_| message.clear())
     }
 
-    fn fill(
+    pub(crate) fn fill(
         &self,
         message: &mut Message,
         streams: &[(Device, Stream)],

@@ -53,7 +53,7 @@ impl Options {
             // A publisher that died before its welcome may have left messages, which must stay.
             let is_left = !first.has_joined() && first.is_over() && !first.is_drained();
             if is_left && (first.is_refused() || first.fault().is_some()) {
-                first.receiver.try_recv()?.map(unless_notice).transpose()?;
+                first.receiver.try_recv()?.as_ref().map(refuse_notice).transpose()?;
             }
         }
         let thread = thread::Builder::new().name(THREAD.into());
@@ -94,9 +94,14 @@ impl Subscriber {
     /// [`Receiver::recv_on`](crate::Receiver::recv_on).
     #[inline]
     pub fn recv_on(&self, streams: &[(Device, Stream)], timeout: Duration) -> Result<Message> {
-        let message = self.wait(timeout, |it, left| it.receiver.recv_on(streams, left))?;
+        // Filling one message in place spares three moves of it, which show in a round trip.
+        let mut message = Message::default();
+        self.wait(timeout, |it, left| {
+            it.receiver.fill(&mut message, streams, left).inspect_err(|_| message.clear())
+        })?;
         // The follower tries again once a refusal has been reported.
-        unless_notice(message).inspect_err(|_| self.subscriptions.drop_ended())
+        refuse_notice(&message).inspect_err(|_| self.subscriptions.drop_ended())?;
+        Ok(message)
     }
 
     /// The oldest unread message, if there is one.
@@ -155,7 +160,7 @@ impl Subscriber {
     fn wait<T>(
         &self,
         timeout: Duration,
-        attempt: impl Fn(&Subscription, Duration) -> Result<T>,
+        mut attempt: impl FnMut(&Subscription, Duration) -> Result<T>,
     ) -> Result<T> {
         self.check_owner()?;
         let (mut deadline, mut wait) = (Deadline::new(timeout, self.interruptible), None);
@@ -189,9 +194,9 @@ impl Subscriber {
 }
 
 #[inline]
-fn unless_notice(message: Message) -> Result<Message> {
+fn refuse_notice(message: &Message) -> Result<()> {
     if message.kind != NOTICE {
-        return Ok(message);
+        return Ok(());
     }
     Err(CoreError::unavailable("the publisher", String::from_utf8_lossy(&message.payload)).into())
 }
