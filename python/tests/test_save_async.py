@@ -56,6 +56,14 @@ def test_the_file_has_the_state_as_it_was_when_the_call_returned(path, monkeypat
 
 
 @isolated
+def test_a_snapshot_has_every_byte_at_any_length_and_alignment(path):
+    lengths = [*range(35), 32 * MIB + 17]
+    live = [torch.randint(256, (n + n % 5,), dtype=torch.uint8)[n % 5 :] for n in lengths]
+    tlt.save_async(live, path).result(TIMEOUT)
+    assert all(map(torch.equal, tlt.load_state(path), live))
+
+
+@isolated
 def test_a_further_save_waits_and_then_reuses_the_memory(path):
     big = state(1, 8 * MIB)
     tlt.save_async(big, path).result(TIMEOUT)
