@@ -319,7 +319,7 @@ pub unsafe fn freeze_in_place(storage: &Storage) -> Result<()> {
     let hold = storage.owner_lease_and_slot()?.filter(|_| !block.backing().adopted);
     let Some((lease, slot)) = hold else { return refusal("it is not from a pool") };
     if storage.block.count() != 1 {
-        return refusal("another tensor or array of this process views it");
+        return refusal("a tensor, array, token or raw address of this process views it");
     }
     if lease.is_shared_with_child()
         || lease.holds_on(slot) != 1

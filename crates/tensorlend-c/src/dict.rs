@@ -313,6 +313,10 @@ pub unsafe extern "C" fn tl_dict_key_at(
         let Dict(entries) = get(message)?.dict()?;
         let (key, value) =
             entries.get_index(index).ok_or_else(|| past_the_end(index, entries.len()))?;
+        if without_nul(key).contains('\0') {
+            let reason = format_args!("the key {:?} has a NUL in it", without_nul(key));
+            return Err(Failure::invalid("tl_message", reason));
+        }
         place(out, "out")?.write(key.as_ptr().cast());
         write_if_wanted(value_type, type_of(value).0);
         Ok(())

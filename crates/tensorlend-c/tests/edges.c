@@ -87,7 +87,25 @@ static void a_refused_export_leaves_a_tensor_new(void) {
     OK(tl_free(pool));
 }
 
+static void a_key_with_a_nul_is_not_given_as_a_shorter_key(void) {
+    tl_message *message;
+    tl_message_info info;
+    const char *key;
+    char payload[256];
+    OK(tl_message_new(&message));
+    OK(tl_dict_set_int(message, "a?b", 1));
+    OK(tl_message_describe(message, &info));
+    memcpy(payload, info.payload, info.payload_len);
+    *(char *)memchr(payload, '?', info.payload_len) = 0;
+    OK(tl_message_clear(message));
+    OK(tl_message_set_payload(message, TL_KIND_OBJECT, payload, info.payload_len));
+    assert(tl_dict_key_at(message, 0, &key, NULL) == TL_INVALID);
+    assert(strstr(tl_last_error(), "has a NUL"));
+    OK(tl_free(message));
+}
+
 int main(void) {
+    a_key_with_a_nul_is_not_given_as_a_shorter_key();
     closing_a_listener_ends_every_accept();
     a_closed_listener_gives_up_its_path_and_its_waiting_clients();
     an_empty_shape_is_refused_at_once_or_never();

@@ -262,6 +262,10 @@ impl Inbound {
                     let reason = "it listens for connections, or publishes by another version";
                     return Err(CoreError::malformed("topic", reason).into());
                 }
+                if is_publishers && endpoint.options.role.is_none() {
+                    let reason = "it publishes a topic, so subscribe to it";
+                    return Err(CoreError::malformed("connection", reason).into());
+                }
                 endpoint.in_ring.get_or_init(|| ring);
                 self.update_doorbell(endpoint);
                 if self.is_ready(endpoint) {

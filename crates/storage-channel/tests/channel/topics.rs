@@ -333,8 +333,7 @@ fn bad_arguments_and_wrong_peers_are_named() {
 
     publish(&publisher, &numbered(&Pool::host(), KIB, 1));
     let plain = connect(PATH).unwrap();
-    assert!(str::from_utf8(&next(&plain).payload).unwrap().contains("only subscribers"));
-    assert_ended(&plain);
+    assert_fails!(plain.recv_timeout(LONG), Error::Storage(_), "publishes a topic");
 
     fs::write("file", "text").unwrap();
     assert_fails!(Subscriber::new("file"), Error::NoListener { .. }, "not a socket");
