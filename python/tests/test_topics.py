@@ -155,6 +155,7 @@ def test_select_and_poll_see_a_message(path):
 
 
 def wait_for_ctrl_c(path, parent):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     subscriber = tl.Subscriber(path)
     with pytest.raises(KeyboardInterrupt):
         parent.send("waiting")
