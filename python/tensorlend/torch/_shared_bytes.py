@@ -8,6 +8,7 @@ from .. import _native
 from .._errors import UnsupportedError
 from ._devices import can_lend
 from ._sharing import _dense_parts
+from ._state_format import reach
 
 
 def shared_bytes(model: torch.nn.Module) -> int:
@@ -25,15 +26,9 @@ def shared_bytes(model: torch.nn.Module) -> int:
     on_host, on_devices = [], {}
     for tensor in chain(model.parameters(), model.buffers()):
         for part in _dense_parts(tensor.data):
+            span = reach(part.shape, part.stride()) * part.element_size()
             if part.is_cpu:
-                on_host.append((part.data_ptr(), _span(part)))
+                on_host.append((part.data_ptr(), span))
             elif can_lend(part.device) and _native.find(part) is not None:
-                on_devices[part.device, part.data_ptr(), part.nbytes] = _span(part)
+                on_devices[part.device, part.data_ptr(), part.nbytes] = span
     return _native.count_shared(on_host) + sum(on_devices.values())
-
-
-def _span(tensor: torch.Tensor) -> int:
-    """Count the bytes from the tensor's first element to its last."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    last = sum((extent - 1) * stride for extent, stride in steps)
-    return (last + 1) * tensor.element_size() if tensor.numel() else 0

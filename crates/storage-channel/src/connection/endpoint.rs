@@ -29,7 +29,7 @@ use super::outbox::Outbox;
 use super::packet::Packet;
 use super::waking::Doorbell;
 use crate::peer::Introduction;
-use crate::ring::{MappedRing, Role};
+use crate::ring::{MappedRing, Progress, Ring, Role};
 use crate::routes::DeviceCopies;
 use crate::wait::Deadline;
 use crate::{Error, Options, Result};
@@ -247,6 +247,14 @@ impl Endpoint {
     #[inline(always)]
     pub fn is_subscriber(&self) -> bool {
         self.options.role == Some(Role::Subscriber)
+    }
+
+    /// Whether the inbound `ring` has a record `at` this position. A subscriber that has fallen
+    /// behind counts as having one, until it has looked.
+    #[inline]
+    pub fn has_record_at(&self, ring: Ring<'_>, at: Progress) -> bool {
+        ring.record_len(at.cells).is_some()
+            || (self.is_subscriber() && ring.claims().is_claimed(at))
     }
 
     /// Whether a device map sends host storage to another device.

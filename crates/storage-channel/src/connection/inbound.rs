@@ -332,12 +332,8 @@ impl Inbound {
         *self = Self::default();
     }
 
-    /// A subscriber that has fallen behind counts as having one, until it has looked.
     pub fn has_record(&self, endpoint: &Endpoint) -> bool {
-        endpoint.in_ring.get().map(MappedRing::get).is_some_and(|ring| {
-            ring.record_len(self.read.cells).is_some()
-                || (endpoint.is_subscriber() && ring.claims().is_claimed(self.read))
-        })
+        endpoint.in_ring.get().is_some_and(|ring| endpoint.has_record_at(ring.get(), self.read))
     }
 
     /// Whether `try_recv` would return at once, with a message or an error.

@@ -184,8 +184,7 @@ impl Receiver {
         let is_ready = || {
             let has_record = || {
                 let at = Progress::from_word(endpoint.read_position.load(Relaxed));
-                ring.record_len(at.cells).is_some()
-                    || (endpoint.is_subscriber() && ring.claims().is_claimed(at))
+                endpoint.has_record_at(ring, at)
             };
             endpoint.held_back.is_due().unwrap_or_else(has_record) || endpoint.is_input_over()
         };
