@@ -167,7 +167,7 @@ def test_device_memory_crosses_both_ways(build, device, remark, tmp_path):
 
 
 def test_the_programs_in_the_docs_print_what_the_docs_say(build, tmp_path):
-    page = (ROOT / "docs/c.md").read_text()
+    page = (ROOT / "docs/reference/c.md").read_text()
     programs = re.findall(r"^```(c|cpp)\n(.*?)^```", page, re.M | re.S)
     assert len(programs) >= 3
     for number, (language, text) in enumerate(programs):

@@ -266,7 +266,7 @@ def test_device_weights_that_cannot_be_lent_are_reported(path):
 
 
 def test_the_examples_in_the_manual_run(tmp_path):
-    examples = examples_in("docs/python-checkpoints.md")
+    examples = examples_in("docs/reference/python-checkpoints.md")
     assert examples
     run(sys.executable, "-c", "\n".join(examples), cwd=tmp_path)
 

@@ -234,5 +234,5 @@ def test_host_memory_cannot_be_adopted():
 
 
 def test_the_example_in_the_manual_runs():
-    (example,) = examples_in("docs/python-devices.md")
+    (example,) = examples_in("docs/reference/python-devices.md")
     assert "vulkan-ipc" in run(*python(example)).stdout

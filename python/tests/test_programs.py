@@ -42,11 +42,11 @@ def test_the_training_example_learns():
     "page",
     [
         "README.md",
-        "docs/python.md",
-        "docs/tokens.md",
-        "docs/install.md",
-        "docs/serving.md",
-        "docs/topics.md",
+        "docs/reference/python.md",
+        "docs/reference/tokens.md",
+        "docs/reference/install.md",
+        "docs/reference/serving.md",
+        "docs/reference/topics.md",
     ],
 )
 def test_the_examples_in_the_docs_run(page, tmp_path):

@@ -299,5 +299,5 @@ def test_a_vendors_tensors_are_saved_after_their_stream_and_load_on_any_device(
 
 @pytest.mark.newest
 def test_the_examples_in_the_docs_run(tmp_path):
-    pages = "docs/training-checkpoints.md", "docs/state-format.md"
+    pages = "docs/reference/training-checkpoints.md", "docs/reference/state-format.md"
     run(*python("\n".join(block for page in pages for block in examples_in(page))), cwd=tmp_path)

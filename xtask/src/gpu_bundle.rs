@@ -116,7 +116,7 @@ fn copy_scripts(workspace: &Workspace, folder: &Path) -> Result<()> {
             false => drop(fs::copy(entry.path(), target)?),
         }
     }
-    fs::copy(workspace.root().join("docs/gpu-bundle.md"), folder.join("README.md"))?;
+    fs::copy(workspace.root().join("docs/development/gpu-bundle.md"), folder.join("README.md"))?;
     let mut git = Command::new("git");
     git.current_dir(workspace.root()).args(["describe", "--always", "--dirty"]);
     let commit = output_of(&mut git).unwrap_or_else(|_| "an unknown commit".into());

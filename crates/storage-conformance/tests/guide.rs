@@ -15,7 +15,7 @@ fn listing<'a>(guide: &'a str, name: &str) -> &'a str {
 #[test]
 fn the_guides_back_end_passes_from_outside_the_workspace() {
     let repository = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").canonicalize().unwrap();
-    let guide = fs::read_to_string(repository.join("docs/vendor-guide.md")).unwrap();
+    let guide = fs::read_to_string(repository.join("docs/vendor.md")).unwrap();
     let outside = tempfile::tempdir().unwrap();
     unix::fs::symlink(&repository, outside.path().join("tensorlend")).unwrap();
     let package = outside.path().join("acme");

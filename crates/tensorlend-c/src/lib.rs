@@ -1,4 +1,4 @@
-//! The C API. It converts and forwards to the facade, and `docs/c.md` is its manual.
+//! The C API. It converts and forwards to the facade, and `docs/reference/c.md` is its manual.
 //!
 //! The doc comments of the exported items become the comments of `include/tensorlend.h`. The rules
 //! at the top of that header are the safety contract of every exported function.

@@ -83,5 +83,5 @@ pub use storage_gds as gds;
 struct Readme;
 
 #[cfg(all(doctest, feature = "half", feature = "ndarray", feature = "serde", feature = "tokio"))]
-#[doc = include_str!("../../../docs/rust.md")]
+#[doc = include_str!("../../../docs/reference/rust.md")]
 struct RustGuide;

@@ -1,4 +1,4 @@
-"""What the writer and the reader of a state agree on. docs/state-format.md specifies it."""
+"""What a state's writer and reader agree on. docs/reference/state-format.md specifies it."""
 
 import array
 import collections

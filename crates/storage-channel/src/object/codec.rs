@@ -1,4 +1,4 @@
-//! Values to bytes and back, as `docs/object-encoding.md` specifies.
+//! Values to bytes and back, as `docs/reference/object-encoding.md` specifies.
 
 use std::collections::HashMap;
 

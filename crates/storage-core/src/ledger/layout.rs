@@ -1,4 +1,4 @@
-//! Where each word lies in the ledger file. docs/wire-format.md has the picture.
+//! Where each word lies in the ledger file. docs/reference/wire-format.md has the picture.
 #![allow(unsafe_code, reason = "views shared mappings as atomics")]
 
 use std::os::fd::{AsFd, BorrowedFd};

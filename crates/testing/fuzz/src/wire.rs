@@ -1,4 +1,4 @@
-//! An encoder for docs/wire-format.md that shares no code with the library's own.
+//! An encoder for docs/reference/wire-format.md that shares no code with the library's own.
 
 use std::fs::File;
 use std::io::{IoSlice, IoSliceMut};
@@ -16,7 +16,7 @@ use test_support::Link;
 pub const VERSION: u64 = 1;
 
 /// The kinds of a connection's packets.
-#[allow(missing_docs, reason = "docs/wire-format.md has them")]
+#[allow(missing_docs, reason = "docs/reference/wire-format.md has them")]
 pub mod kind {
     pub const HELLO: u64 = 0;
     pub const REFUSED: u64 = 1;
@@ -34,7 +34,7 @@ pub mod kind {
 }
 
 /// Offsets in a ring.
-#[allow(missing_docs, reason = "docs/wire-format.md has them")]
+#[allow(missing_docs, reason = "docs/reference/wire-format.md has them")]
 pub mod ring {
     pub const READER_BED: usize = 0;
     pub const WRITER_BED: usize = 128;
@@ -52,7 +52,7 @@ pub mod ring {
 }
 
 /// Offsets in a ledger.
-#[allow(missing_docs, reason = "docs/wire-format.md has them")]
+#[allow(missing_docs, reason = "docs/reference/wire-format.md has them")]
 pub mod ledger {
     pub const COLUMN_COUNT: usize = 0;
     pub const CURSOR: usize = 64;
