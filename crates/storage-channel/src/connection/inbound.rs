@@ -314,8 +314,14 @@ impl Inbound {
                 self.submit(endpoint, Job::Probe { id, handle })?;
             }
             Some(Packet::Answer { id, answer }) => endpoint.deliver_answer(id, answer),
-            Some(Packet::Wake) if self.is_ready(endpoint) => endpoint.press_doorbell(),
-            Some(Packet::Wake) | None => {}
+            Some(Packet::Wake) => {
+                // The I/O thread hears nothing of a packet that another thread has read first.
+                endpoint.wake_tasks();
+                if self.is_ready(endpoint) {
+                    endpoint.press_doorbell();
+                }
+            }
+            None => {}
         }
         Ok(())
     }

@@ -83,3 +83,42 @@ impl Watch {
         }
     }
 }
+
+#[cfg(all(test, feature = "tokio", not(loom)))]
+mod tests {
+    use std::time::Duration;
+
+    use tokio::time::sleep;
+
+    use super::*;
+    use crate::{AsyncConnection, Message, Options};
+
+    /// epoll reports nothing of a packet that another thread has read first.
+    #[test]
+    fn a_task_hears_of_room_whichever_thread_reads_the_packet() {
+        let (here, there) = Options::new().capacity(1).pair().unwrap();
+        let (short, long) = (Duration::from_millis(100), Duration::from_secs(20));
+        there.try_recv().unwrap();
+        here.wait_for_peer(long).unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(async {
+            let (here, message) = (AsyncConnection::new(here).unwrap(), Message::default());
+            let endpoint = &here.get_ref().halves().unwrap().0.endpoint;
+            let io_thread = IoThread::get().unwrap();
+            lock(&io_thread.registry).endpoints.retain(|_, it| !it.ptr_eq(&endpoint.this));
+            here.send(&message).await.unwrap();
+            let read_the_packet = async {
+                sleep(short).await;
+                there.recv().unwrap();
+                here.get_ref().wait_for_peer(long).unwrap();
+                sleep(long).await;
+            };
+            // The timer comes first, so that it does not give the send another look.
+            tokio::select! {
+                biased;
+                () = read_the_packet => panic!("the wake was lost"),
+                sent = here.send(&message) => drop(sent.unwrap()),
+            }
+        });
+    }
+}

@@ -84,8 +84,7 @@ impl Endpoint {
             self.press_doorbell();
         }
         // A task that waits for room must not wait for maintenance too, which may be in a driver.
-        #[cfg(feature = "tokio")]
-        self.task_wakeups.notify_waiters();
+        self.wake_tasks();
         if self.maintenance.uses_devices() || !self.maintain(Thread::Shared) {
             self.maintenance.request();
         }

@@ -42,8 +42,7 @@ impl Endpoint {
     pub fn wake_local(&self) {
         self.wakeups.fetch_add(1, Release);
         wake(&self.wakeups);
-        #[cfg(feature = "tokio")]
-        self.task_wakeups.notify_waiters();
+        self.wake_tasks();
         let writers = self.is_output_over().then(|| self.out_ring.get().writer_event());
         let readers = self.in_ring.get().filter(|_| self.is_input_over());
         for event in writers.into_iter().chain(readers.map(|ring| ring.get().reader_event())) {
@@ -52,6 +51,12 @@ impl Endpoint {
             event.notify();
             wake(event.futex());
         }
+    }
+
+    /// Wakes this end's tasks that wait for room.
+    pub(super) fn wake_tasks(&self) {
+        #[cfg(feature = "tokio")]
+        self.task_wakeups.notify_waiters();
     }
 
     /// Makes this end's doorbell readable, if it has one.
