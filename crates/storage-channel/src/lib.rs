@@ -41,6 +41,7 @@ mod routes;
 mod shared_file;
 mod socket;
 mod socket_file;
+mod spin;
 mod token;
 mod topic;
 mod wait;

@@ -7,6 +7,7 @@ use storage_core::backend::{Backend, backends};
 use storage_core::{Device, Pool};
 
 use crate::ring::Role;
+use crate::spin::SpinLimits;
 use crate::{Result, STAGED_ROUTE};
 
 /// Settings for one end of a connection. They govern what that end sends, and how it waits.
@@ -20,7 +21,7 @@ use crate::{Result, STAGED_ROUTE};
 pub struct Options {
     pub(crate) capacity: usize,
     pub(crate) byte_capacity: Option<usize>,
-    pub(crate) spin: Duration,
+    pub(crate) spin: SpinLimits,
     pub(crate) strict: bool,
     pub(crate) interruptible: bool,
     pub(crate) pool: Option<Pool>,
@@ -43,7 +44,7 @@ impl Options {
         Self {
             capacity: 1024,
             byte_capacity: None,
-            spin: Duration::from_micros(50),
+            spin: SpinLimits::DEFAULT,
             strict: false,
             interruptible: false,
             pool: None,
@@ -70,10 +71,11 @@ impl Options {
         self
     }
 
-    /// The longest that a blocking call spins before it sleeps: 50 µs by default. Spinning is
-    /// skipped for a while after it has failed, so a shared core is not wasted on it.
+    /// The longest that a blocking call spins before it sleeps. The default is 50 µs, or
+    /// 250 µs if the thread has just had to wake a peer. Spinning is skipped for a while after it
+    /// has failed, so a shared core is not wasted on it.
     pub fn spin(mut self, longest: Duration) -> Self {
-        self.spin = longest;
+        self.spin = SpinLimits::at_most(longest);
         self
     }
 

@@ -1,6 +1,5 @@
-//! Deadlines, spinning and sleeping.
+//! Deadlines and sleeping.
 
-use std::hint::spin_loop;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
@@ -10,6 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::thread::futex;
 
+use crate::spin::note_wake;
 use crate::{Error, Result};
 
 /// How long a call may still wait. The clock is first read when it has to wait.
@@ -70,7 +70,9 @@ impl Deadline {
 
 /// Wakes every thread, in any process, that sleeps on `word`.
 pub(crate) fn wake(word: &AtomicU32) {
-    let _ = futex::wake(word, futex::Flags::empty(), i32::MAX.unsigned_abs());
+    if let Ok(1..) = futex::wake(word, futex::Flags::empty(), i32::MAX.unsigned_abs()) {
+        note_wake();
+    }
 }
 
 /// A futex in shared memory, on which processes wait for a condition that others make true.
@@ -107,66 +109,6 @@ impl Signal {
         let clear = |word: u32| (word & Self::HAS_WAITERS != 0).then(|| word.wrapping_add(1));
         if self.0.fetch_update(Relaxed, Relaxed, clear).is_ok() {
             wake(&self.0);
-        }
-    }
-}
-
-/// Spins for as long as that has been paying off. A spin fails when the peer is slow, or needs this
-/// very core; each failure doubles the number of waits that go straight to sleep.
-pub(crate) struct Spinner {
-    longest: Duration,
-    looks_per_clock_reading: u32,
-    pauses_per_look: u32,
-    failures: AtomicU32,
-    skips: AtomicU32,
-}
-
-impl Spinner {
-    const MOST_DOUBLINGS: u32 = 9;
-
-    /// A spinner for a condition that is a load from memory.
-    pub fn new(longest: Duration) -> Self {
-        Self { looks_per_clock_reading: 128, pauses_per_look: 1, ..Self::for_system_calls(longest) }
-    }
-
-    pub fn for_system_calls(longest: Duration) -> Self {
-        Self {
-            longest,
-            looks_per_clock_reading: 1,
-            // The peer may be on this core's other hardware thread.
-            pauses_per_look: 64,
-            failures: AtomicU32::new(0),
-            skips: AtomicU32::new(0),
-        }
-    }
-
-    /// Spins for `left` at most, and returns whether `is_ready` came true.
-    #[inline]
-    pub fn spin(&self, left: Duration, is_ready: impl Fn() -> bool) -> bool {
-        let skips = self.skips.load(Relaxed);
-        if self.longest.is_zero() || skips > 0 {
-            self.skips.store(skips.saturating_sub(1), Relaxed);
-            return false;
-        }
-        let mut since = None;
-        loop {
-            for _ in 0..self.looks_per_clock_reading {
-                if is_ready() {
-                    // A success undoes only one failure, because a preempted spin succeeds too.
-                    self.failures.store(self.failures.load(Relaxed).saturating_sub(1), Relaxed);
-                    return true;
-                }
-                (0..self.pauses_per_look).for_each(|_| spin_loop());
-            }
-            let spun = since.get_or_insert_with(Instant::now).elapsed();
-            if spun >= self.longest {
-                let failures = self.failures.load(Relaxed);
-                self.skips.store((1 << failures) - 1, Relaxed);
-                self.failures.store(Self::MOST_DOUBLINGS.min(failures + 1), Relaxed);
-            }
-            if spun >= self.longest.min(left) {
-                return false;
-            }
         }
     }
 }

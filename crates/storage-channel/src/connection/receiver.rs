@@ -16,7 +16,8 @@ use super::maintenance::Thread;
 use super::packet::Packet;
 use super::waking::Doorbell;
 use crate::ring::{Progress, Waiters};
-use crate::wait::{Deadline, Spinner};
+use crate::spin::Spinner;
+use crate::wait::Deadline;
 use crate::{Error, Message, Peer, Result, socket};
 
 /// The receiving half of a [`Connection`](crate::Connection). Dropping it releases the unread

@@ -17,7 +17,8 @@ use super::packet::Packet;
 use super::record::Signal;
 use super::unclaimed::UnclaimedEnd;
 use crate::ring::Waiters;
-use crate::wait::{Deadline, Spinner};
+use crate::spin::Spinner;
+use crate::wait::Deadline;
 use crate::{Error, Limit, Message, Peer, Receipt, Result, RouteReport};
 
 /// The sending half of a [`Connection`](crate::Connection). Dropping it ends the stream.

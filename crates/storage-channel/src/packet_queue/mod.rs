@@ -17,7 +17,8 @@ use storage_core::ImportCache;
 use storage_os::{Backoff, PerProcess, failpoint, lock};
 
 use crate::contents::Packer;
-use crate::wait::{Deadline, Spinner};
+use crate::spin::Spinner;
+use crate::wait::Deadline;
 use crate::{Error, Limit, Message, Options, Receipt, Result, socket};
 use encoding::Encoder;
 use packet::Packet;

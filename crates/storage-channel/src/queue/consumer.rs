@@ -17,7 +17,8 @@ use super::order::Extent;
 use super::{bell, depot, tasks};
 use crate::contents::Contents;
 use crate::routes::Cause;
-use crate::wait::{Deadline, Spinner};
+use crate::spin::Spinner;
+use crate::wait::Deadline;
 use crate::{Error, Message, Result};
 
 /// A signal that lands during a spin does not end the sleep that follows, so an interruptible wait

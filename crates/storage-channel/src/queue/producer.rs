@@ -13,7 +13,8 @@ use super::lending::Parcel;
 use super::order::record_words;
 use super::{bell, tasks};
 use crate::contents::Packer;
-use crate::wait::{Deadline, Spinner};
+use crate::spin::Spinner;
+use crate::wait::Deadline;
 use crate::{Error, Limit, Message, Receipt, Result};
 
 /// The producers' end of a [`shared_queue`](crate::shared_queue).

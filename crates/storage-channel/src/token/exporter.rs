@@ -93,7 +93,7 @@ impl Running {
         };
         let own_pool = || Pool::builder(Device::CPU).name("tokens").build();
         let pool = options.pool.clone().map_or_else(own_pool, Ok)?;
-        let _service = Service::start(listener, table.clone(), options.spin)?;
+        let _service = Service::start(listener, table.clone(), options.spin.usual)?;
         lock(LOCAL.get_or_init(Mutex::default)).insert(id, Arc::downgrade(&table));
         Ok(Self { id, options, folder: folder.unwrap_or_default(), table, pool, _service })
     }

@@ -15,7 +15,8 @@ use super::TokenFault::Undelivered;
 use super::protocol::{self, CONFIRMATION, Verb};
 use super::table::Table;
 use crate::listener::connection_limit;
-use crate::wait::{Deadline, Spinner};
+use crate::spin::{SpinLimits, Spinner};
+use crate::wait::Deadline;
 use crate::{Connection, Error, Listener, Message, Receipt, Result};
 
 const THREAD: &str = "tensorlend-token";
@@ -111,8 +112,8 @@ impl Shared {
             spare_from,
             is_evicted: false.into(),
             spin: self.spin,
-            for_request: Spinner::for_system_calls(self.spin),
-            for_confirmation: Spinner::for_system_calls(self.spin),
+            for_request: Spinner::for_system_calls(SpinLimits::at_most(self.spin)),
+            for_confirmation: Spinner::for_system_calls(SpinLimits::at_most(self.spin)),
         });
         let (weak, table) = (Arc::downgrade(&client), self.table.clone());
         spawn(THREAD, move || while client.answer(&table).is_ok() {})?;
