@@ -1,4 +1,4 @@
-//! The tests that `docs/guarantees.md` names exist, and every guarantee has some.
+//! Every guarantee of the manual has tests in `guarantees.md` beside this file, and they exist.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,26 +9,29 @@ struct Row {
     tests: Vec<String>,
 }
 
-fn docs() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../docs")
+fn this_folder() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests")
 }
 
-/// The cells of the numbered rows in the section under `heading`.
-fn table(heading: &str) -> Vec<Vec<String>> {
-    let page = fs::read_to_string(docs().join("guarantees.md")).unwrap();
-    let section = page.split_once(heading).unwrap().1.split("\n#").next().unwrap();
-    let rows = section.lines().filter_map(|line| line.strip_prefix("| "));
-    let numbered = rows.filter(|row| row.starts_with(|first: char| first.is_ascii_digit()));
-    numbered.map(|row| row.split('|').map(|cell| cell.trim().to_owned()).collect()).collect()
-}
-
+/// The rows of the table in `guarantees.md`.
 fn rows() -> Vec<Row> {
-    let row = |cells: Vec<String>| Row {
-        guarantee: cells[0].clone(),
-        file: docs().join(cells[1].split(['(', ')']).nth(1).unwrap()),
-        tests: cells[2].split(", ").map(|name| name.trim_matches('`').to_owned()).collect(),
+    let list = fs::read_to_string(this_folder().join("guarantees.md")).unwrap();
+    let row = |line: &str| {
+        let cells: Vec<_> = line.split('|').skip(1).map(str::trim).collect();
+        Row {
+            guarantee: cells[0].into(),
+            file: this_folder().join(cells[1].split(['(', ')']).nth(1).unwrap()),
+            tests: cells[2].split(", ").map(|name| name.trim_matches('`').to_owned()).collect(),
+        }
     };
-    table("\n## Tests\n").into_iter().map(row).collect()
+    list.lines().filter(|line| line.starts_with('|')).skip(2).map(row).collect()
+}
+
+/// The numbers of the guarantees, which the manual states as `1. **Name.**`.
+fn guarantees() -> Vec<String> {
+    let page = fs::read_to_string(this_folder().join("../../../../docs/guarantees.md")).unwrap();
+    let starts = page.lines().filter_map(|line| Some(line.split_once(". **")?.0));
+    starts.filter(|start| start.parse::<u32>().is_ok()).map(str::to_owned).collect()
 }
 
 /// Whether `file` defines `name`, and it is marked as a test or listed there or by its parent.
@@ -53,16 +56,16 @@ fn every_named_test_exists() {
 
 #[test]
 fn a_helper_or_a_part_of_a_name_is_no_test() {
-    let this = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/guarantees.rs");
+    let this = this_folder().join("guarantees.rs");
     assert!(is_test(&this, "every_named_test_exists"));
     assert!(!is_test(&this, "rows") && !is_test(&this, "every_named_test"));
 }
 
 #[test]
 fn every_guarantee_has_tests_of_its_own() {
-    let (guarantees, rows) = (table("# Guarantees and limits\n"), rows());
+    let (guarantees, rows) = (guarantees(), rows());
     assert_eq!(guarantees.len(), 12);
-    for cells in guarantees {
-        assert!(rows.iter().any(|row| row.guarantee == cells[0]), "no test of {}", cells[0]);
+    for number in guarantees {
+        assert!(rows.iter().any(|row| row.guarantee == number), "no test of guarantee {number}");
     }
 }
