@@ -42,7 +42,9 @@ def test_the_training_example_learns():
     "page",
     [
         "README.md",
+        "docs/troubleshooting.md",
         "docs/reference/python.md",
+        "docs/reference/data-loading.md",
         "docs/reference/tokens.md",
         "docs/reference/install.md",
         "docs/reference/serving.md",
@@ -54,6 +56,21 @@ def test_the_examples_in_the_docs_run(page, tmp_path):
     assert examples
     (tmp_path / "examples.py").write_text("\n".join(examples))
     run(sys.executable, "examples.py", cwd=tmp_path)
+
+
+def test_the_programs_of_the_training_page_print_what_it_shows(tmp_path):
+    programs = {source.split()[1]: source for source in examples_in("docs/train.md")}
+    for name, source in programs.items():
+        (tmp_path / name).write_text(source)
+    page = (ROOT / "docs/train.md").read_text()
+    commands = re.findall(r"^\$ (.*)\n((?:[^$`].*\n)*)", page, re.M)
+    assert programs and set(programs) <= {command.split()[1] for command, _ in commands}
+    for command, shown in commands:
+        words = [sys.executable if word == "python" else word for word in command.split()]
+        done = run(*words, check=False, cwd=tmp_path)
+        # A shell adds this line for a program that SIGKILL has ended.
+        ending = {0: "", -signal.SIGKILL: "Killed\n"}.get(done.returncode, "an error")
+        assert done.stdout + ending == shown, f"{command}\n{done.stderr}"
 
 
 def test_the_broadcast_example_gives_every_rank_shared_weights(tmp_path):
