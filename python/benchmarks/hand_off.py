@@ -22,14 +22,20 @@ Send, Receive = Callable[[Any], object], Callable[[], Any]
 End = tuple[Send, Receive]
 
 
-def over_connection(size: int) -> Reading:
-    here, there = tl.pipe()
-    with _consumers(1, here.send, (there.send, there.recv)):
+def on_one_core(measure: Callable[[], Reading]) -> Reading:
+    """Every thread and process that `measure` starts inherits the one core."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
+    return measure()
+
+
+def over_connection(size: int, pinned: bool = True, **options: Any) -> Reading:
+    here, there = tl.pipe(**options)
+    with _consumers(1, here.send, (there.send, there.recv), pinned):
         return _round_trips(tlt.empty, size, here.send, here.recv)
 
 
-def over_queue(mp: ModuleType, size: int) -> Reading:
-    with _queues(mp, 1) as producer:
+def over_queue(mp: ModuleType, size: int, pinned: bool = True) -> Reading:
+    with _queues(mp, 1, pinned) as producer:
         return _round_trips(torch.empty, size, *producer)
 
 
@@ -52,23 +58,25 @@ def to_consumers(mp: ModuleType, size: int, count: int) -> Reading:
 
 
 @contextlib.contextmanager
-def _queues(mp: ModuleType, consumers: int) -> Iterator[End]:
+def _queues(mp: ModuleType, consumers: int, pinned: bool = True) -> Iterator[End]:
     """The same program with either module. A `SimpleQueue` spares torch a second thread."""
     tensors, acknowledgements = mp.Queue(), mp.SimpleQueue()
-    with _consumers(consumers, tensors.put, (acknowledgements.put, tensors.get)):
+    with _consumers(consumers, tensors.put, (acknowledgements.put, tensors.get), pinned):
         yield tensors.put, acknowledgements.get
 
 
 @contextlib.contextmanager
-def _consumers(count: int, send: Send, their_end: End) -> Iterator[None]:
-    """The producer gets the first core, and the consumers are dealt the others, from the last."""
+def _consumers(count: int, send: Send, their_end: End, pinned: bool) -> Iterator[None]:
+    """If `pinned`, the producer gets the first core, and the consumers are dealt the others, from
+    the last."""
     cores, fork = sorted(os.sched_getaffinity(0)), multiprocessing.get_context("fork")
     theirs, processes = cores[:0:-1] or cores, []
     for number in range(count):
-        arguments = (theirs[number % len(theirs)], *their_end)
+        arguments = (theirs[number % len(theirs)] if pinned else None, *their_end)
         processes.append(fork.Process(target=_consume, args=arguments, daemon=True))
         processes[-1].start()
-    os.sched_setaffinity(0, cores[:1])
+    if pinned:
+        os.sched_setaffinity(0, cores[:1])
     yield
     for _ in processes:
         send(None)
@@ -76,8 +84,9 @@ def _consumers(count: int, send: Send, their_end: End) -> Iterator[None]:
         process.join()
 
 
-def _consume(core: int, acknowledge: Send, receive: Receive) -> None:
-    os.sched_setaffinity(0, [core])
+def _consume(core: int | None, acknowledge: Send, receive: Receive) -> None:
+    if core is not None:
+        os.sched_setaffinity(0, [core])
     while (tensor := receive()) is not None:
         total = tensor[::PAGE].sum().item()
         del tensor

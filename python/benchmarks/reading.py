@@ -8,6 +8,8 @@ from dataclasses import dataclass
 class Reading:
     value: float
     p99: float | None = None
+    cpu_ms: float | None = None  # The CPU time of all the process's threads, for each batch.
+    checksum: int | None = None  # Of what was received, where every side must receive the same.
 
     @classmethod
     def of_times(cls, seconds: list[float]) -> "Reading":

@@ -4,13 +4,16 @@ import argparse
 import json
 import multiprocessing
 import statistics
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import hand_off
 import loading
+import pipelines
 import queues
 import tokens
 import torch
@@ -22,6 +25,7 @@ import tensorlend.torch as tlt
 import tensorlend.torch.multiprocessing as ours
 
 Measure = Callable[[], Reading]
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -29,6 +33,7 @@ class Case:
     name: str
     ours: Measure
     target: float | None = None
+    reports_worst_run: bool = False
 
 
 @dataclass
@@ -40,6 +45,7 @@ class Group:
     theirs: Measure
     cases: list[Case]
     most_runs: int | None = None
+    set_up: Callable[[], None] | None = None
 
 
 def groups() -> Iterator[Group]:
@@ -53,6 +59,7 @@ def groups() -> Iterator[Group]:
         ]
         theirs = partial(hand_off.over_queue, torch.multiprocessing, size)
         yield Group("torch Queue", "µs", theirs, cases)
+    yield from placement_groups()
     for label, count in [("1 consumer", 1), ("2 consumers", 2), ("8 consumers", 8)]:
         stream = partial(hand_off.to_consumers, size=4 << 10, count=count)
         case = Case(f"Python Queue to {label}, filled 4 KiB", partial(stream, ours))
@@ -69,12 +76,39 @@ def groups() -> Iterator[Group]:
         )
         theirs = partial(loading.epoch, torch.utils.data.DataLoader, samples)
         yield Group("torch DataLoader", "batches/s", theirs, [case])
+    yield from pipeline_groups()
     yield from numpy_groups()
     peak = partial(loading.peak_memory, tlt.DataLoader)
     case = Case("Python DataLoader, peak memory of variable-size batches", peak, 0.67)
     theirs = partial(loading.peak_memory, torch.utils.data.DataLoader)
     yield Group("torch DataLoader", "MiB", theirs, [case])
     yield from training_checkpoint_groups()
+
+
+def placement_groups() -> Iterator[Group]:
+    """The 4 KiB round trip with no pinning, and with both processes on one core."""
+    connection = partial(hand_off.over_connection, 4 << 10, pinned=False)
+    queue = partial(hand_off.over_queue, torch.multiprocessing, 4 << 10, pinned=False)
+    case = Case("Python connection, unpinned, filled 4 KiB", connection, 30, reports_worst_run=True)
+    yield Group("torch Queue", "µs", queue, [case])
+    for peer, theirs, target in [
+        ("torch Queue", queue, None),
+        ("our connection with spin=0", partial(connection, spin=0), 0.5),
+    ]:
+        name = "Python connection, one core, filled 4 KiB"
+        case = Case(name, partial(hand_off.on_one_core, connection), target)
+        yield Group(peer, "µs", partial(hand_off.on_one_core, theirs), [case])
+
+
+def pipeline_groups() -> Iterator[Group]:
+    loaders = [torch.utils.data.DataLoader, tlt.DataLoader]
+    for label, pipeline in [("JPEG images", pipelines.JPEG), ("tokenised text", pipelines.TEXT)]:
+        # The folder lasts until the caller has run this group and asks for the next.
+        with tempfile.TemporaryDirectory() as folder:
+            theirs, epoch = (partial(pipelines.epoch, pipeline, Path(folder), it) for it in loaders)
+            set_up = partial(pipelines.set_up, pipeline, Path(folder), loaders)
+            case = Case(f"Python pipeline, filled with {label}", epoch)
+            yield Group("torch DataLoader", "batches/s", theirs, [case], set_up=set_up)
 
 
 def training_checkpoint_groups() -> Iterator[Group]:
@@ -138,33 +172,52 @@ def token_groups() -> Iterator[Group]:
     yield Group("a token of 4 KiB", "µs", partial(tokens.by_token, 4 << 10), [case])
 
 
-def in_fresh_process(measure: Measure) -> Reading:
+def in_fresh_process(work: Callable[[], Result]) -> Result:
     reader, writer = multiprocessing.Pipe(duplex=False)
-    process = multiprocessing.get_context("fork").Process(target=lambda: writer.send(measure()))
+    process = multiprocessing.get_context("fork").Process(target=lambda: writer.send(work()))
     process.start()
     writer.close()
-    reading = reader.recv()
+    result = reader.recv()
     process.join()
-    return reading
+    return result
 
 
 def rows_of(group: Group, runs: int) -> Iterator[dict[str, object]]:
+    if group.set_up:
+        in_fresh_process(group.set_up)
     runs = min(runs, group.most_runs or runs)
     sides = [group.theirs, *(case.ours for case in group.cases)]
     theirs, *all_ours = zip(*([*map(in_fresh_process, sides)] for _ in range(runs)), strict=True)
     for case, readings in zip(group.cases, all_ours, strict=True):
-        ratios = [a.value / b.value for a, b in zip(readings, theirs, strict=True)]
-        speedups = [1 / ratio if group.unit in ("µs", "ms", "MiB") else ratio for ratio in ratios]
-        yield {
-            "case": case.name,
-            "peer": group.peer,
-            "unit": group.unit,
-            **medians("ours", readings),
-            **medians("theirs", theirs),
-            "speedup": statistics.median(speedups),
-            "speedups": speedups,
-            **({"target": {"speedup_at_least": case.target}} if case.target else {}),
-        }
+        if len({reading.checksum for reading in readings + theirs}) > 1:
+            raise RuntimeError(f"{case.name}: the runs did not all receive the same data")
+        yield row_of(case, group.peer, group.unit, readings, theirs)
+        if cpu := cpu_times(readings):
+            cpu_case = Case(f"{case.name}, the training process's CPU per batch", case.ours)
+            yield row_of(cpu_case, group.peer, "ms", cpu, cpu_times(theirs))
+
+
+def cpu_times(readings: Sequence[Reading]) -> list[Reading]:
+    return [Reading(reading.cpu_ms) for reading in readings if reading.cpu_ms is not None]
+
+
+def row_of(
+    case: Case, peer: str, unit: str, readings: Sequence[Reading], theirs: Sequence[Reading]
+) -> dict[str, object]:
+    ratios = [a.value / b.value for a, b in zip(readings, theirs, strict=True)]
+    speedups = [1 / ratio if unit in ("µs", "ms", "MiB") else ratio for ratio in ratios]
+    worst = speedups.index(min(speedups))
+    reported = slice(worst, worst + 1) if case.reports_worst_run else slice(None)
+    return {
+        "case": case.name,
+        "peer": peer,
+        "unit": unit,
+        **medians("ours", readings[reported]),
+        **medians("theirs", theirs[reported]),
+        "speedup": statistics.median(speedups[reported]),
+        "speedups": speedups,
+        **({"target": {"speedup_at_least": case.target}} if case.target else {}),
+    }
 
 
 def medians(side: str, readings: Sequence[Reading]) -> dict[str, float]:
@@ -189,7 +242,7 @@ def main() -> None:
         wanted = options.filters or [""]
         group.cases = [case for case in group.cases if any(word in case.name for word in wanted)]
         for row in rows_of(group, 3 if options.quick else 11) if group.cases else ():
-            line = "{case}: {ours:.1f} against {theirs:.1f} {unit}, {speedup:.2f}x"
+            line = "{case}: {ours:.2f} against {theirs:.2f} {unit} for {peer}, {speedup:.2f}x"
             line += "; p99 {ours_p99:.1f} against {theirs_p99:.1f}" if "ours_p99" in row else ""
             line += ", target {target[speedup_at_least]}x" if "target" in row else ""
             print(line.format(**row), flush=True)

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: runs the criterion benches and the other benchmarks, and prints one table.
 
+use std::env;
 use std::fs;
 use std::path::{self, PathBuf};
 use std::process::Command;
@@ -7,6 +8,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::c_sdk;
+use crate::python::{self, Environment, Package};
 use crate::runner::execute;
 use crate::workspace::{BENCH, Workspace};
 
@@ -14,7 +16,7 @@ use crate::workspace::{BENCH, Workspace};
 /// with `--json FILE [--quick] [FILTER...]`, and writes a list of rows, which may be empty.
 type Program = fn(&Workspace) -> Result<Command>;
 
-const PROGRAMS: &[Program] = &[crate::python::benchmark];
+const PROGRAMS: &[Program] = &[python_benchmark];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -53,4 +55,26 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
         table.arg("--merge").arg(rows);
     }
     execute(table.args(&options.filters))
+}
+
+fn python_benchmark(workspace: &Workspace) -> Result<Command> {
+    let mut command = python::benchmark(workspace)?;
+    let sites = [&Package::get(workspace)?.site, &benchmark_packages(workspace)?];
+    command.env("PYTHONPATH", env::join_paths(sites)?);
+    Ok(command)
+}
+
+/// Installs the Python packages that only the benchmark needs, and returns their folder. They stay
+/// out of the tests' environment, since transformers behaves differently when it finds torchvision.
+fn benchmark_packages(workspace: &Workspace) -> Result<PathBuf> {
+    let list = workspace.root().join("python/requirements/benchmark.txt");
+    let (wanted, site) = (fs::read(&list)?, python::cache()?.join("benchmark"));
+    let stamp = site.join("tensorlend-requirements.txt");
+    if fs::read(&stamp).ok().as_ref() != Some(&wanted) {
+        let _ = fs::remove_dir_all(&site);
+        let mut pip = Environment::newest(workspace)?.command(workspace, "pip install --quiet");
+        execute(pip.args(["--no-deps", "--target"]).arg(&site).arg("-r").arg(list))?;
+        fs::write(stamp, wanted)?;
+    }
+    Ok(site)
 }
