@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+import needs
 import tensorlend as tl
 
 # OpenMP's threads do not survive fork, which most of these tests use.
@@ -15,6 +16,11 @@ pytest.register_assert_rewrite("support")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("root") and os.geteuid() != 0:
         pytest.skip("needs root")
+    for marker in item.iter_markers("needs"):
+        needs.require(*marker.args)
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else []
+    if any(isinstance(value, str) and value == "vulkan:0" for value in parameters):
+        needs.require("vulkan")
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+import needs
 from support import TIMEOUT, child, run, run_in_child
 
 NEW_USER, NEW_NETWORK = 0x1000_0000, 0x4000_0000
@@ -34,6 +35,7 @@ def link_bytes():
 
 def run_on_hosts(hosts, function, *args, exitcodes=None):
     """Call `function` on every rank of a gloo job. `hosts` has a list of ranks for each host."""
+    needs.require("namespaces", "ip")
     with tempfile.TemporaryDirectory() as folder:
 
         def be_rank(rank):

@@ -12,7 +12,7 @@ import textwrap
 import time
 from pathlib import Path
 
-import pytest
+import needs
 
 ROOT = Path(__file__).parents[2]
 START_METHODS = ["fork", "forkserver", "spawn"]
@@ -69,9 +69,8 @@ def with_small_dev_shm(*command, mib=64):
     unshare = ["unshare", "--mount"] + (["--map-root-user"] if os.geteuid() else [])
     script = f'mount -t tmpfs -o size={mib}m tmpfs /dev/shm && exec "$@"'
     prefix = [*unshare, "sh", "-c", script, "sh"]
-    probe = run(*prefix, "true", check=False)
-    if probe.returncode:
-        pytest.skip(f"cannot make a mount namespace: {probe.stderr.strip()}")
+    if run(*prefix, "true", check=False).returncode:
+        needs.skip_for("namespaces")
     return [*prefix, *command]
 
 

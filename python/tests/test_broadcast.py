@@ -62,6 +62,7 @@ def broadcast_gpt2(rank, path):
 
 
 @pytest.mark.newest
+@pytest.mark.needs("namespaces", "ip", "models")
 def test_gpt2_crosses_the_link_once_and_takes_one_copy_on_each_host():
     from huggingface_hub import hf_hub_download
 

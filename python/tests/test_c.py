@@ -15,12 +15,13 @@ import numpy as np
 import pytest
 
 import built
+import needs
 import tensorlend as tl
 from cuda_support import stand_in
 from device_support import in_new_interpreter
 from support import ROOT, TIMEOUT, run
 
-pytestmark = [pytest.mark.newest, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.newest, pytest.mark.needs("c++"), pytest.mark.timeout(900)]
 
 PROGRAMS = Path(__file__).parent / "c"
 COMPILERS = {".c": "cc -std=c99", ".cpp": "c++ -std=c++17"}
@@ -36,6 +37,7 @@ def sdk(tmp_path_factory):
 @pytest.fixture(scope="module")
 def build(sdk):
     """Compiles a program with what pkg-config says, and gives its path."""
+    needs.require("pkg-config")
     environment = os.environ | {"PKG_CONFIG_PATH": str(sdk / "lib/pkgconfig")}
     found = run("pkg-config", "--cflags", "--libs", "tensorlend", env=environment).stdout
 
@@ -90,6 +92,7 @@ def test_a_detector_reads_the_rust_camera(sdk, build, suffix, tmp_path):
     assert len(seen) == 5 and all(int(n) % 1856 == int(left) for n, left in seen.items()), seen
 
 
+@pytest.mark.needs("cmake")
 def test_cmake_finds_the_sdk_and_its_worker_serves_the_example_client(sdk, tmp_path):
     run("cmake", "-S", sdk / "examples", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={sdk}")
     run("cmake", "--build", tmp_path, "--target", "worker_c")
@@ -109,7 +112,7 @@ def newest_dlpack():
 
 
 def oldest_dlpack():
-    python = os.environ.get("TENSORLEND_TEST_OLDEST_PYTHON") or pytest.skip("needs torch 2.5")
+    python = os.environ.get("TENSORLEND_TEST_OLDEST_PYTHON") or pytest.skip(needs.OLDEST_TORCH)
     return next(Path(python).parents[1].glob("**/include/ATen/dlpack.h"))
 
 

@@ -24,7 +24,7 @@ def is_shipped():
 @pytest.mark.parametrize("method", METHODS)
 def test_cpythons_own_tests_pass(method, tmp_path):
     if not is_shipped():
-        pytest.skip(f"{sys.executable} comes without CPython's `test` package")
+        pytest.skip("needs CPython's `test` package: use a Python that has it, such as pyenv's")
     # A fork server looks for the modules to preload only on its own path.
     path = [HERE, *(Path(folder).resolve() for folder in sys.path)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, path))}

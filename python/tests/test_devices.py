@@ -233,6 +233,7 @@ def test_host_memory_cannot_be_adopted():
         tl.adopt(np.zeros(3))
 
 
+@pytest.mark.needs("vulkan")
 def test_the_example_in_the_manual_runs():
     (example,) = examples_in("docs/reference/python-devices.md")
     assert "vulkan-ipc" in run(*python(example)).stdout

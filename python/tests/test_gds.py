@@ -45,6 +45,7 @@ def test_torchs_recipe_works_unchanged(path, empty):
     assert not is_open(path)
 
 
+@pytest.mark.needs("vulkan")
 @isolated
 def test_a_buffer_is_deregistered_after_it_has_moved_or_without_an_address():
     tensor, opaque = torch.zeros(1024), filled(DATA, "vulkan:0")

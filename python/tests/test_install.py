@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import needs
 from support import ROOT, examples_in, run
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
@@ -30,15 +31,18 @@ def clean_environment():
 @pytest.fixture
 def git_url():
     if not (ROOT / ".git").exists():
-        pytest.skip("the source is not a git checkout")
+        pytest.skip("needs a git checkout: clone the source")
+    needs.require("git")
     return f"file://{ROOT}", run("git", "rev-parse", "HEAD", cwd=ROOT).stdout.strip()
 
 
 def install_and_use(requirement, directory):
     options = {"cwd": directory, "env": clean_environment(), "timeout": None}
-    run(sys.executable, "-m", "venv", "venv", **options)
+    # Debian's Python cannot put pip into an environment without a further package.
+    run(sys.executable, "-m", "venv", "--without-pip", "venv", **options)
     programs = directory / "venv/bin"
-    run(programs / "pip", "install", requirement, **options)
+    pip = [sys.executable, "-m", "pip", "--python", programs / "python"]
+    run(*pip, "install", requirement, **options)
     (directory / "example.py").write_text(examples_in("README.md")[0])
     run(programs / "python", "example.py", **options)
     assert json.loads(run(programs / "tensorlend", "doctor", "--json", **options).stdout)

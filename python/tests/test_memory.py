@@ -179,6 +179,7 @@ def test_workers_in_a_real_cgroup_get_budget_errors(
     assert 512 * MIB < taken < 1024 * MIB
 
 
+@pytest.mark.needs("namespaces")
 def test_workers_in_a_simulated_full_cgroup_get_budget_errors(tmp_path: Path) -> None:
     (tmp_path / "memory").mkdir()
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
@@ -187,9 +188,6 @@ def test_workers_in_a_simulated_full_cgroup_get_budget_errors(tmp_path: Path) ->
         (tmp_path / name).write_text(str(1000 * MIB))
     script = 'mount --bind "$0" /sys/fs/cgroup && exec "$@"'
     prefix = ["unshare", "--mount", "--map-root-user", "sh", "-c", script, tmp_path]
-    probe = run(*prefix, "true", check=False)
-    if probe.returncode:
-        pytest.skip(f"cannot make a mount namespace: {probe.stderr.strip()}")
     assert int(run(*prefix, *python(WORKERS, 4, 0)).stdout) == 0
 
 

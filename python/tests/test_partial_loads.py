@@ -111,6 +111,7 @@ def test_a_wrong_dtype_or_slice_is_named(path, options, error, text):
         tlt.load(path, **options)
 
 
+@pytest.mark.needs("vulkan")
 @isolated
 def test_a_converted_slice_reaches_a_device(path):
     tl.load_plugin(build_plugin())

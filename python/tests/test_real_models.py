@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import needs
 import tensorlend as tl
 from cuda_support import stand_in
 from device_support import in_new_interpreter
@@ -22,6 +23,7 @@ def model(request):
     kept = cache / f"tensorlend/models/{request.param}.safetensors"
     if kept.exists():
         return str(kept)
+    needs.require("models")
     return hf_hub_download(MODELS[request.param], "model.safetensors")
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 
+import needs
 import tensorlend as tl
 import tensorlend.torch as tlt
 from support import MIB, TIMEOUT, python, run_in_child
@@ -222,7 +223,7 @@ def test_the_peer_may_have_neither_torch_nor_numpy(tmp_path):
 def test_the_peer_may_have_another_release_of_torch(tmp_path):
     other = os.environ.get("TENSORLEND_TEST_OLDEST_PYTHON")
     if other in (None, sys.executable):
-        pytest.skip("TENSORLEND_TEST_OLDEST_PYTHON names no second environment")
+        pytest.skip(needs.OLDEST_TORCH)
     source = """
         import sys, torch, tensorlend as tl
         connection = tl.connect(sys.argv[1])

@@ -80,6 +80,7 @@ def check_real_model(name, auto_class, socket):
     assert_same_and_shared(model, expected)
 
 
+@pytest.mark.needs("models")
 @pytest.mark.parametrize("name", MODELS)
 def test_a_real_model_gives_the_outputs_of_from_pretrained_or_names_a_gap(
     name, in_worker, tmp_path

@@ -4,6 +4,7 @@
 mod support;
 
 use std::fs::{self, File};
+use std::mem::ManuallyDrop;
 use std::os::fd::OwnedFd;
 use std::process::ExitCode;
 
@@ -15,15 +16,16 @@ use storage_core::{Device, Pool};
 use storage_vulkan::{ROUTE, VulkanStorage};
 use support::{Queue, bring_a_device};
 
+const LAYER: &str = "VK_LAYER_KHRONOS_validation";
 const NO_DRIVER: (&str, &str) = ("VK_ICD_FILENAMES", "/dev/null");
 
 fn vulkan(name: &str, route: &str) -> Enrolment {
     Enrolment::new(name, "vulkan:0", route)
         .set_up(|| Ok(storage_vulkan::register()?))
-        .env("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation")
+        .env("VK_INSTANCE_LAYERS", LAYER)
         .forbid_output("Validation Error")
         .forbid_output("Validation Warning")
-        .skip_if_absent("needs a Vulkan driver, such as Mesa's lavapipe")
+        .skip_if_absent("needs a Vulkan driver: install mesa-vulkan-drivers")
 }
 
 fn on_users_device(name: &str, route: &'static str) -> Enrolment {
@@ -133,6 +135,20 @@ fn enrol((name, check, _): Check) -> Enrolment {
     })
 }
 
+/// The loader ignores a layer that it does not have, and the other cases then run without it.
+fn has_the_layer() -> bool {
+    // SAFETY: the system's loader is trusted like any system library, and is never unloaded.
+    let Ok(entry) = (unsafe { ash::Entry::load() }).map(ManuallyDrop::new) else { return false };
+    // SAFETY: the call takes no handle.
+    let layers = unsafe { entry.enumerate_instance_layer_properties() }.unwrap_or_default();
+    layers.iter().flat_map(|it| it.layer_name_as_c_str()).any(|it| it.to_str() == Ok(LAYER))
+}
+
+fn skipped(name: &str, why: &str) -> Completion {
+    println!("\nSKIP {name}: {why}");
+    Completion::ignored_with(why)
+}
+
 fn trial(suite: &Suite, (name, _, failure): Check) -> Trial {
     let suite = suite.clone();
     Trial::ignorable_test(name, move || {
@@ -140,9 +156,9 @@ fn trial(suite: &Suite, (name, _, failure): Check) -> Trial {
         match (suite.run(&filter).next().expect("there is such a case").verdict, failure) {
             (Verdict::Passed, None) => Ok(Completion::Completed),
             (Verdict::Failed(why), Some(text)) if why.contains(text) => Ok(Completion::Completed),
-            (Verdict::Skipped(why), _) => {
-                println!("\nSKIP {name}: {why}");
-                Ok(Completion::ignored_with(why))
+            (Verdict::Skipped(why), _) => Ok(skipped(name, &why)),
+            (_, Some(_)) if !has_the_layer() => {
+                Ok(skipped(name, "needs the validation layer: install vulkan-validationlayers"))
             }
             (verdict, _) => Err(format!("expected {failure:?}, and got {verdict:?}").into()),
         }

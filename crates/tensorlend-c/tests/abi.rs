@@ -84,6 +84,18 @@ fn run(command: &mut Command) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
+/// Whether `test` must be skipped, which is then reported. gcc always has the sanitizer's runtime.
+fn lacks_the_sanitizer(test: &str) -> bool {
+    let mut cc = Command::new(env::var_os("CC").unwrap_or("cc".into()));
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("empty.c"), "int main(void) { return 0; }").unwrap();
+    let output = cc.current_dir(&folder).args(["-fsanitize=address", "empty.c"]).output().unwrap();
+    if !output.status.success() {
+        println!("\nSKIP {test}: needs a C compiler with AddressSanitizer: install gcc");
+    }
+    !output.status.success()
+}
+
 /// A new folder with the library, `plugin` as npu.so, and `source` as the program `client`.
 fn build(source: &str, plugin: &str) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
@@ -106,6 +118,9 @@ fn build(source: &str, plugin: &str) -> TempDir {
 
 #[test]
 fn a_listener_closes_and_refused_calls_lose_nothing() {
+    if lacks_the_sanitizer("a_listener_closes_and_refused_calls_lose_nothing") {
+        return;
+    }
     let folder = build("tests/edges.c", "tests/addressless_npu.c");
     assert_eq!(
         run(Command::new(folder.path().join("client")).current_dir(&folder)),
@@ -115,6 +130,10 @@ fn a_listener_closes_and_refused_calls_lose_nothing() {
 
 #[test]
 fn the_client_of_version_1_runs_on_todays_library_under_addresssanitizer() {
+    if lacks_the_sanitizer("the_client_of_version_1_runs_on_todays_library_under_addresssanitizer")
+    {
+        return;
+    }
     let folder = build("tests/v1/client.c", "../storage-privateuse/examples/example_npu.c");
     let at = |name: &str| folder.path().join(name);
     let bias = Tensor::from_slice(&Pool::host(), &[1.0f32, 2.0], &[2]).unwrap();

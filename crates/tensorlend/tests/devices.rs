@@ -157,8 +157,9 @@ fn without_a_vulkan_driver_the_remedy_is_given() {
 fn the_demo_lends_vulkan_memory() -> Completion {
     let doctor = String::from_utf8(tensorlend("doctor").output().unwrap().stdout).unwrap();
     if !doctor.contains("vulkan:0") {
-        println!("\nSKIP the_demo_lends_vulkan_memory: needs a Vulkan driver");
-        return Completion::ignored_with("needs a Vulkan driver");
+        let why = "needs a Vulkan driver: install mesa-vulkan-drivers";
+        println!("\nSKIP the_demo_lends_vulkan_memory: {why}");
+        return Completion::ignored_with(why);
     }
     assert_has(&doctor, &["vulkan-ipc"]);
     // Lavapipe warns on standard error that it is for testing.

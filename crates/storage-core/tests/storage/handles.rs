@@ -151,7 +151,7 @@ fn more_handles_than_a_segment_has_leases_can_be_opened_and_kept() {
 fn running_out_of_leases_is_a_named_error_that_passes() {
     let limit = rustix::process::getrlimit(os::Resource::Nofile).maximum.unwrap_or(u64::MAX);
     if limit < 4200 {
-        skip("needs a hard RLIMIT_NOFILE of 4200");
+        skip("needs a hard RLIMIT_NOFILE of 4200: raise `ulimit -Hn`");
     }
     os::set_limit(os::Resource::Nofile, 4200);
     let storage = filled(&Pool::host(), 64, 1);

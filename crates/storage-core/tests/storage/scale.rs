@@ -16,7 +16,7 @@ fn a_thousand_unopened_handles_each_hold_their_own_block() {
     const BLOCKS: usize = 2 * MIB / KIB;
     let limit = rustix::process::getrlimit(os::Resource::Nofile).maximum.unwrap_or(u64::MAX);
     if limit < 2100 {
-        skip("needs a hard RLIMIT_NOFILE of 2100");
+        skip("needs a hard RLIMIT_NOFILE of 2100: raise `ulimit -Hn`");
     }
     os::set_limit(os::Resource::Nofile, 2100);
     let mut opener = spawn(|parent| {

@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use std::os::unix::fs::symlink;
 use std::{env, fs, io, ptr};
 
-use test_support::skip;
+use test_support::skip_without_namespaces;
 
 fn mount(source: &CStr, target: &CStr, flags: libc::c_ulong) {
     // SAFETY: the strings are C strings.
@@ -21,11 +21,13 @@ pub fn isolate() {
     let (user, group) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
     // SAFETY: it changes only which mounts this process sees.
     if unsafe { libc::unshare(libc::CLONE_NEWUSER | libc::CLONE_NEWNS) } != 0 {
-        skip(&format!("needs namespaces: {}", io::Error::last_os_error()));
+        skip_without_namespaces(io::Error::last_os_error());
     }
-    fs::write("/proc/self/setgroups", "deny").unwrap();
-    fs::write("/proc/self/uid_map", format!("0 {user} 1")).unwrap();
-    fs::write("/proc/self/gid_map", format!("0 {group} 1")).unwrap();
+    // Ubuntu lets anyone make the namespace, and then refuses its use.
+    fs::write("/proc/self/setgroups", "deny")
+        .and_then(|()| fs::write("/proc/self/uid_map", format!("0 {user} 1")))
+        .and_then(|()| fs::write("/proc/self/gid_map", format!("0 {group} 1")))
+        .unwrap_or_else(|cause| skip_without_namespaces(cause));
     mount(c"none", c"/", libc::MS_REC | libc::MS_PRIVATE);
     for folder in ["proc", "files"] {
         fs::create_dir(folder).unwrap();

@@ -61,6 +61,12 @@ fn kills_on_the_host() {
 
 #[test]
 fn kills_on_vulkan() {
+    tensorlend::register_backends().unwrap();
+    if "vulkan:0".parse::<tensorlend::Device>().unwrap().info().is_err() {
+        return println!(
+            "\nSKIP kills_on_vulkan: needs a Vulkan driver: install mesa-vulkan-drivers"
+        );
+    }
     assert_passes(30, "--device vulkan:0");
 }
 

@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, kill_process, waitpi
 
 use crate::census::Process;
 use crate::restrictions::Restriction;
-use crate::{Link, container, role, skip};
+use crate::{Link, container, role, skip, skip_without_namespaces};
 
 /// A process that this one started, and the link to it. Dropping it kills the process.
 #[derive(Debug)]
@@ -36,9 +36,7 @@ pub fn spawn_in_namespaces(role: fn(Link)) -> Child {
         ["unshare", "--map-root-user", "--pid", "--kill-child", "--mount-proc", "--ipc", "--net"];
     match Command::new(unshare[0]).args(&unshare[1..]).arg("true").output() {
         Ok(output) if output.status.success() => spawn_under(&unshare, role),
-        Ok(output) => {
-            skip(&format!("needs namespaces: {}", String::from_utf8_lossy(&output.stderr).trim()))
-        }
+        Ok(output) => skip_without_namespaces(String::from_utf8_lossy(&output.stderr)),
         Err(cause) => skip(&format!("needs `unshare` from util-linux: {cause}")),
     }
 }

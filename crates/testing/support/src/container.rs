@@ -12,7 +12,7 @@ use rustix::mount::{self, MountFlags, MountPropagationFlags};
 use rustix::process::{Pid, getegid, geteuid};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
-use crate::{role, skip};
+use crate::{role, skip_without_namespaces};
 
 const LAUNCHER: &str = "TENSORLEND_TEST_LAUNCHER";
 
@@ -20,7 +20,7 @@ const LAUNCHER: &str = "TENSORLEND_TEST_LAUNCHER";
 pub(crate) fn start(mut role: Command) -> Pid {
     let answer = role.env(LAUNCHER, "1").stderr(Stdio::inherit()).output().unwrap().stdout;
     let answer = String::from_utf8_lossy(&answer);
-    let Ok(pid) = answer.trim().parse() else { skip(&format!("needs namespaces: {answer}")) };
+    let Ok(pid) = answer.trim().parse() else { skip_without_namespaces(answer) };
     for kind in ["user", "pid", "mnt", "ipc", "net"] {
         let theirs = fs::read_link(format!("/proc/{pid}/ns/{kind}")).ok();
         // A process that has already ended has no namespaces to read.

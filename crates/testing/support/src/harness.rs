@@ -1,5 +1,6 @@
 //! Runs each test in a process group of its own.
 
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -56,6 +57,13 @@ pub fn run(modules: &[&[Test]]) {
 pub fn skip(reason: &str) -> ! {
     println!("{reason}");
     process::exit(SKIPPED)
+}
+
+/// Like [`skip`], where the test may not make or use namespaces.
+pub fn skip_without_namespaces(cause: impl Display) -> ! {
+    let remedy = "on Ubuntu, run `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`; \
+        in Docker, add `--privileged`";
+    skip(&format!("needs user namespaces ({}): {remedy}", cause.to_string().trim()))
 }
 
 /// Says how a test ran that can run in several ways. It is printed even if the test passes.

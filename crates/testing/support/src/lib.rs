@@ -28,7 +28,7 @@ use std::time::{Duration, Instant};
 pub use camera::Camera;
 pub use child::{Child, fork, spawn, spawn_in_namespaces};
 pub use data::{KIB, MIB, address, assert_filled, assert_pinned, fill, filled, pool_of, scribble};
-pub use harness::{Test, report, run, skip};
+pub use harness::{Test, report, run, skip, skip_without_namespaces};
 pub use link::Link;
 pub use resident::{resident_segment_bytes, wait_until_resident};
 

@@ -81,7 +81,7 @@ pub(crate) fn enter() {
 
 /// Whether the tests count against one limit on descriptors in flight, and so must take turns.
 pub(crate) fn tests_share_a_user() -> bool {
-    Restriction::Unprivileged.applies() && !geteuid().is_root()
+    !geteuid().is_root()
 }
 
 /// Runs this binary for a test that changes user itself, which a user namespace would prevent.
