@@ -58,6 +58,11 @@ pub fn tested_program(workspace: &Workspace, name: &str) -> Result<PathBuf> {
     take(&mut binaries(cargo)?, name)
 }
 
+/// The command that builds the bundle's programs and its library.
+pub fn cargo_build(workspace: &Workspace, profile: &str) -> Command {
+    workspace.cargo(&format!("build --lib {TARGETS} {PACKAGES} --profile {profile}"))
+}
+
 pub fn build(workspace: &Workspace, options: &Options) -> Result<PathBuf> {
     let toolchain = options.aarch64.then(Toolchain::install).transpose()?;
     let profile = if options.debug { "dev" } else { "release" };
@@ -71,7 +76,7 @@ pub fn build(workspace: &Workspace, options: &Options) -> Result<PathBuf> {
     let is_as_tested = options.debug && toolchain.is_none();
     let mut cargo = match is_as_tested {
         true => workspace.cargo_as_tested(&format!("build --lib {TARGETS}")),
-        false => workspace.cargo(&format!("build --lib {TARGETS} {PACKAGES} --profile {profile}")),
+        false => cargo_build(workspace, profile),
     };
     if let Some(toolchain) = &toolchain {
         cargo = toolchain.apply(workspace, cargo)?;

@@ -41,7 +41,7 @@ mod tests {
             <testcase classname="io" name="fails"><failure message="a &lt; b&#10;c"/></testcase>
             <testcase classname="io" name="errs"><error message="failed on setup"/></testcase>
         </testsuite></testsuites>"#;
-        let Tally { passed, failures, skips } = read(xml).unwrap();
+        let Tally { passed, failures, skips, .. } = read(xml).unwrap();
         assert_eq!(passed, 1);
         assert_eq!(skips, [Skip::new("io::skips", "needs a GPU"), Skip::new("jax", "needs JAX")]);
         assert_eq!(failures, ["io::fails\n    a < b\n    c", "io::errs\n    failed on setup"]);

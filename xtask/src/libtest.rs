@@ -65,7 +65,7 @@ impl Reader {
         let mut failures: Vec<_> = failed.iter().map(|test| clues.explain(test)).collect();
         failures.resize(count(" failed").max(failed.len()), UNNAMED.into());
         let passed = count(" passed").saturating_sub(returned_early);
-        self.tally.add(Tally { passed, failures, skips });
+        self.tally.add(Tally { passed, failures, skips, ..Tally::default() });
     }
 
     pub fn finish(mut self) -> Tally {

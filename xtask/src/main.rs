@@ -16,18 +16,19 @@ mod python;
 mod runner;
 mod sanitizer;
 mod steps;
+mod system;
 mod tally;
 mod wheels;
 mod workspace;
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Parser;
 
 use runner::Runner;
-use steps::{BY_NAME, CHECKS, Step, TESTS};
+use steps::{BY_NAME, CHECKS, STATIC_CHECKS, Step, TESTS};
 use tally::{Skips, Tally};
 use workspace::Workspace;
 
@@ -35,7 +36,7 @@ use workspace::Workspace;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Runs every test that this machine can, and lists what it skipped and why.
+    /// Fetches what the tests need, runs all that this machine can, and lists the skipped ones.
     Test {
         /// Runs only these steps.
         #[arg(value_parser = steps::names(TESTS.iter().chain(BY_NAME)))]
@@ -46,7 +47,10 @@ enum Task {
         /// Runs only these steps.
         #[arg(value_parser = steps::names(steps::all()))]
         steps: Vec<String>,
-        /// Judges the results of the `cargo xtask test` just before, and runs no test again.
+        /// Runs only what may run while `cargo xtask test` does, in another process.
+        #[arg(long, conflicts_with_all = ["steps", "after_test"])]
+        beside_test: bool,
+        /// Judges the results of `cargo xtask test` and of `--beside-test`, and runs the rest.
         #[arg(long, conflicts_with = "steps")]
         after_test: bool,
     },
@@ -93,8 +97,10 @@ fn main() -> Result<()> {
     let task = Task::parse();
     let workspace = Workspace::load()?;
     let record = workspace.scratch()?.join("test-results.json");
+    let side_record = record.with_file_name("beside-test-results.json");
     match task {
         Task::Test { steps } => {
+            system::provide_packages(&workspace)?;
             let _ = fs::remove_file(&record);
             let named = BY_NAME.iter().filter(|_| !steps.is_empty());
             let tally = run(&workspace, TESTS.iter().chain(named), &steps, Tally::default());
@@ -103,15 +109,20 @@ fn main() -> Result<()> {
             }
             conclude(&tally, Skips::Any)
         }
-        Task::Ci { steps, after_test: false } => {
+        Task::Ci { beside_test: true, .. } => {
+            let _ = fs::remove_file(&side_record);
+            let tally = steps::beside_the_tests(&workspace)?;
+            fs::write(&side_record, serde_json::to_vec(&tally)?)?;
+            conclude(&tally, Skips::OnlySpecial)
+        }
+        Task::Ci { steps, after_test: false, .. } => {
             conclude(&run(&workspace, steps::all(), &steps, Tally::default()), Skips::OnlySpecial)
         }
         Task::Ci { after_test: true, .. } => {
-            let tested = fs::read(&record).context("run a whole `cargo xtask test` first")?;
-            // The record is used once, so that old results cannot vouch for new code.
-            fs::remove_file(&record)?;
-            let tally = run(&workspace, CHECKS, &[], serde_json::from_slice(&tested)?);
-            conclude(&tally, Skips::OnlySpecial)
+            let mut tally = take(&record).context("run a whole `cargo xtask test` first")?;
+            let run_them_now = |_| run(&workspace, STATIC_CHECKS, &[], Tally::default());
+            tally.add(take(&side_record).unwrap_or_else(run_them_now));
+            conclude(&run(&workspace, CHECKS, &[], tally), Skips::OnlySpecial)
         }
         Task::Matrix => {
             println!("{}", serde_json::to_string(&steps::names(steps::all()))?);
@@ -139,6 +150,13 @@ fn main() -> Result<()> {
     }
 }
 
+/// Reads a run's results and removes them, so that old results cannot vouch for new code.
+fn take(record: &Path) -> Result<Tally> {
+    let bytes = fs::read(record)?;
+    fs::remove_file(record)?;
+    Ok(serde_json::from_slice(&bytes)?)
+}
+
 /// Runs the `chosen` steps, or all if none is chosen. A failed step does not stop the others.
 fn run(
     workspace: &Workspace,
@@ -156,7 +174,8 @@ fn run(
 
 fn conclude(tally: &Tally, allowed: Skips) -> Result<()> {
     let (summary, is_green) = tally.summary(allowed);
-    println!("\n{summary}");
+    let times: Vec<_> = tally.seconds.iter().map(|(step, time)| format!("{step} {time}")).collect();
+    println!("\nseconds: {}\n{summary}", times.join(", "));
     if !is_green {
         // Returning an `Err` would print its message after the summary, which must come last.
         std::process::exit(1);

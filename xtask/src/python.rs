@@ -4,17 +4,21 @@
 //! package is never installed into them: it is found through `PYTHONPATH`.
 
 use std::env;
-use std::fs::{self, File};
+use std::fs;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 
-use crate::manylinux::Arch;
 use crate::runner::execute;
-use crate::wheels;
+use crate::system::{Needs, UNPACKED, lock, runs, succeeds};
 use crate::workspace::Workspace;
+use crate::{conda, wheels};
+
+/// The minor versions of Python 3 for which an environment's packages have wheels.
+type Versions = RangeInclusive<u32>;
 
 /// A directory with `bin/python` and the packages of one file in `python/requirements`.
 pub struct Environment(PathBuf);
@@ -22,7 +26,7 @@ pub struct Environment(PathBuf);
 impl Environment {
     /// The newest supported torch, the frameworks, and the tools.
     pub fn newest(workspace: &Workspace) -> Result<Self> {
-        Self::prepare(workspace, "newest", |directory, list| with_pip("python3", directory, list))
+        Self::prepare(workspace, "newest", |directory, list| with_pip(11..=14, directory, list))
     }
 
     /// The oldest supported Python and torch. conda-forge is preferred, since its torch comes
@@ -30,23 +34,18 @@ impl Environment {
     pub fn oldest(workspace: &Workspace) -> Result<Self> {
         Self::prepare(workspace, "oldest", |directory, list| match runs("micromamba") {
             true => with_micromamba(directory, list),
-            false if runs("python3.10") => with_pip("python3.10", directory, list),
-            false => with_pip("python3", directory, list),
+            false => with_pip(10..=12, directory, list),
         })
     }
 
     /// torch 2.11, from pip, since conda-forge lacks it.
     pub fn torch_2_11(workspace: &Workspace) -> Result<Self> {
-        Self::prepare(workspace, "torch-2.11", |directory, list| {
-            with_pip("python3", directory, list)
-        })
+        Self::prepare(workspace, "torch-2.11", |directory, list| with_pip(10..=14, directory, list))
     }
 
     /// maturin alone.
     pub fn packaging(workspace: &Workspace) -> Result<Self> {
-        Self::prepare(workspace, "packaging", |directory, list| {
-            with_pip("python3", directory, list)
-        })
+        Self::prepare(workspace, "packaging", |directory, list| with_pip(10..=14, directory, list))
     }
 
     /// Calls `install` unless it has succeeded before with the same requirements.
@@ -57,8 +56,7 @@ impl Environment {
     ) -> Result<Self> {
         let list = workspace.root().join(format!("python/requirements/{name}.txt"));
         let (wanted, directory) = (fs::read(&list)?, cache()?.join(name));
-        let turn = File::create(directory.with_added_extension("lock"))?;
-        turn.lock()?;
+        let _turn = lock(&directory)?;
         let stamp = directory.join("tensorlend-requirements.txt");
         if fs::read(&stamp).ok().as_ref() != Some(&wanted) || !runs(directory.join("bin/python")) {
             install(&directory, &list)
@@ -90,31 +88,63 @@ pub fn cache() -> Result<PathBuf> {
     Ok(path)
 }
 
-fn runs(program: impl AsRef<Path>) -> bool {
-    let mut command = Command::new(program.as_ref());
-    let status = command.arg("--version").stdout(Stdio::null()).stderr(Stdio::null()).status();
-    status.is_ok_and(|status| status.success())
+/// A Python of one of `versions`: the machine's own if it has one, and else conda-forge's.
+fn interpreter(versions: Versions) -> Result<PathBuf> {
+    let (first, last) = (versions.start(), versions.end());
+    let fits = format!("import sys, venv; assert {first} <= sys.version_info.minor <= {last}");
+    let numbered = versions.clone().map(|minor| format!("python3.{minor}"));
+    let mut names = ["python3".to_owned()].into_iter().chain(numbered);
+    if let Some(name) = names.find(|name| succeeds(Command::new(name).args(["-c", &fits]))) {
+        return Ok(name.into());
+    }
+    let prefix = conda::environment(&format!("python-3.{first}"), &[&format!("python=3.{first}")]);
+    let needs = Needs(format!("Python 3.{first} to 3.{last} on the PATH, or micromamba to get it"));
+    Ok(prefix.context(needs)?.join("bin/python"))
 }
 
-fn with_pip(python: &str, directory: &Path, list: &Path) -> Result<()> {
+/// Makes a virtual environment that has pip.
+fn create(python: &Path, directory: &Path) -> Result<()> {
+    let mut venv = Command::new(python);
+    venv.args(["-m", "venv", "--clear"]).arg(directory);
+    if succeeds(Command::new(python).args(["-c", "import ensurepip"])) {
+        return execute(&mut venv);
+    }
+    // Debian's Python comes without `ensurepip`, but pip can install itself from its wheel.
+    let wheel = unpacked_pip().context(Needs("python3-venv, which ci/setup.sh installs".into()))?;
+    execute(venv.arg("--without-pip"))?;
+    let mut pip = Command::new(directory.join("bin/python"));
+    execute(pip.arg(wheel.join("pip")).args(["install", "--quiet", "--no-index"]).arg(wheel))
+}
+
+fn unpacked_pip() -> Option<PathBuf> {
+    let folders = [PathBuf::from(env::var_os(UNPACKED)?), "/".into()];
+    let folders = folders.iter().flat_map(|it| it.join("usr/share/python-wheels").read_dir());
+    let mut files = folders.flatten().flatten();
+    Some(files.find(|file| file.file_name().to_string_lossy().starts_with("pip-"))?.path())
+}
+
+fn with_pip(versions: Versions, directory: &Path, list: &Path) -> Result<()> {
     if !runs(directory.join("bin/pip")) {
-        execute(Command::new(python).args(["-m", "venv", "--clear"]).arg(directory))?;
+        create(&interpreter(versions)?, directory)?;
     }
     // pip compiles nothing, since most modules are never imported, and caches nothing, since a
     // second copy of the wheels would take gigabytes.
     let mut pip = Command::new(directory.join("bin/pip"));
-    execute(pip.args(["install", "--quiet", "--no-compile", "--no-cache-dir", "-r"]).arg(list))
+    pip.args(["install", "--quiet", "--no-compile", "--no-cache-dir", "-r"]).arg(list);
+    execute(&mut pip).with_context(|| needs_packages(list))
+}
+
+fn needs_packages(list: &Path) -> Needs {
+    Needs(format!("a network and disk space, to install the packages of {}", list.display()))
 }
 
 fn with_micromamba(directory: &Path, list: &Path) -> Result<()> {
-    let list = fs::read_to_string(list)?;
-    let packages = list.lines().filter(|line| !line.starts_with('#')).map(|line| {
+    let text = fs::read_to_string(list)?;
+    let packages = text.lines().filter(|line| !line.starts_with('#')).map(|line| {
         line.strip_prefix("torch==").map_or(line.into(), |v| format!("pytorch={v}=cpu_generic*"))
     });
-    let verb = if directory.join("conda-meta").exists() { "install" } else { "create" };
-    let mut command = Command::new("micromamba");
-    command.args([verb, "--quiet", "--yes", "--channel", "conda-forge", "--prefix"]);
-    execute(command.arg(directory).arg("python=3.10").args(packages))
+    conda::install(directory, packages.chain(["python=3.10".into()]))
+        .with_context(|| needs_packages(list))
 }
 
 /// The release wheel, and a directory that it is installed in.
@@ -134,13 +164,9 @@ impl Package {
     }
 
     fn build(workspace: &Workspace) -> Result<Self> {
-        let tools = Environment::newest(workspace)?;
+        let tools = Environment::packaging(workspace)?;
         let site = wheels::fresh_folder(workspace, "python/site")?;
-        // The tests run on the wheel that ships, wherever that one can be built.
-        let wheel = match cfg!(target_arch = "x86_64") && runs("micromamba") {
-            true => wheels::wheel(workspace, Arch::X86_64, "release")?,
-            false => wheels::for_this_machine(workspace)?,
-        };
+        let wheel = wheels::for_the_tests(workspace, "tested")?;
         let mut install = tools.command(workspace, "pip install --quiet --no-index --target");
         execute(install.arg(&site).arg(&wheel))?;
         Ok(Self { wheel, site })

@@ -8,7 +8,8 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 
 use crate::steps::Step;
-use crate::tally::Tally;
+use crate::system::Needs;
+use crate::tally::{Skip, Tally};
 use crate::workspace::Workspace;
 use crate::{junit, libtest};
 
@@ -25,10 +26,18 @@ impl<'a> Runner<'a> {
         let started = Instant::now();
         let mut runner = Self { workspace, step: step.name, tally: Tally::default() };
         if let Err(error) = (step.run)(&mut runner) {
-            runner.record(Err(error));
+            runner.end_early(error);
         }
-        println!("== {} took {} s ==", step.name, started.elapsed().as_secs());
+        let seconds = started.elapsed().as_secs();
+        println!("== {} took {seconds} s ==", step.name);
+        runner.tally.seconds.push((step.name.into(), seconds));
         runner.tally
+    }
+
+    fn end_early(&mut self, error: anyhow::Error) {
+        let Some(skip) = as_skip(self.step, &error) else { return self.record(Err(error)) };
+        println!("SKIPPED: {error:#}");
+        self.tally.skips.push(skip);
     }
 
     /// Counts one check.
@@ -64,7 +73,7 @@ impl<'a> Runner<'a> {
     pub fn pytest(&mut self, mut command: Command) -> Result<()> {
         let report = self.workspace.reports()?.join(format!("{}-junit.xml", self.step));
         let _ = fs::remove_file(&report);
-        let shown = announce(command.arg("--junitxml").arg(&report));
+        let shown = announce(command.args(["--durations=20", "--junitxml"]).arg(&report));
         let status = command.status().with_context(|| format!("starting `{shown}`"))?;
         let xml = fs::read(report)
             .with_context(|| format!("`{shown}` ended with {status} and wrote no report"))?;
@@ -83,6 +92,11 @@ impl<'a> Runner<'a> {
             self.record(Err(anyhow::anyhow!("`{shown}` ran no test")));
         }
     }
+}
+
+fn as_skip(step: &str, error: &anyhow::Error) -> Option<Skip> {
+    let needs = error.downcast_ref::<Needs>()?;
+    Some(Skip::new(&format!("the step {step}"), &needs.to_string()))
 }
 
 /// Runs a command that must succeed.
@@ -123,4 +137,18 @@ fn announce(command: &Command) -> String {
 fn require(status: ExitStatus, shown: &str) -> Result<()> {
     ensure!(status.success(), "`{shown}` ended with {status}");
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::anyhow;
+
+    use super::*;
+
+    #[test]
+    fn only_what_the_machine_lacks_makes_a_step_a_skip() {
+        let lacking = anyhow!("no such file").context(Needs("a tool".into())).context("setting up");
+        assert_eq!(as_skip("python", &lacking), Some(Skip::new("the step python", "needs a tool")));
+        assert_eq!(as_skip("python", &anyhow!("needs a fix")), None);
+    }
 }

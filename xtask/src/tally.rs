@@ -30,6 +30,8 @@ pub struct Tally {
     pub passed: usize,
     pub failures: Vec<String>,
     pub skips: Vec<Skip>,
+    /// How long each step took.
+    pub seconds: Vec<(String, u64)>,
 }
 
 impl Tally {
@@ -37,6 +39,7 @@ impl Tally {
         self.passed += other.passed;
         self.failures.extend(other.failures);
         self.skips.extend(other.skips);
+        self.seconds.extend(other.seconds);
     }
 
     pub fn is_empty(&self) -> bool {
@@ -67,7 +70,7 @@ mod tests {
 
     fn with_skip(reason: &str) -> Tally {
         let skips = vec![Skip::new("copies", reason)];
-        Tally { passed: 2, failures: Vec::new(), skips }
+        Tally { passed: 2, skips, ..Tally::default() }
     }
 
     #[test]

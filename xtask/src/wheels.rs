@@ -11,6 +11,7 @@ use crate::manylinux::{self, Arch, Sysroot};
 use crate::python::Environment;
 use crate::runner::execute;
 use crate::steps::wheels::check_each;
+use crate::system::{lock, runs};
 use crate::workspace::Workspace;
 
 #[derive(clap::Args)]
@@ -55,9 +56,13 @@ pub fn build(workspace: &Workspace, profile: &str) -> Result<Distributions> {
 
 /// Builds one manylinux wheel. maturin refuses it if it needs a newer glibc or another library.
 pub fn wheel(workspace: &Workspace, arch: Arch, profile: &str) -> Result<PathBuf> {
+    wheel_in(workspace, arch.name(), arch, profile)
+}
+
+fn wheel_in(workspace: &Workspace, folder: &str, arch: Arch, profile: &str) -> Result<PathBuf> {
     let (sysroot, tag) = (Sysroot::install(arch)?, manylinux::tag());
     let words = format!("build --profile {profile} --compatibility {tag} --auditwheel check");
-    maturin(workspace, arch.name(), &words, |mut command| {
+    maturin(workspace, folder, &words, |mut command| {
         if arch == Arch::Aarch64 {
             command.args(["--target", aarch64::TARGET]);
             command = Toolchain::install()?.apply(workspace, command)?;
@@ -67,9 +72,13 @@ pub fn wheel(workspace: &Workspace, arch: Arch, profile: &str) -> Result<PathBuf
     })
 }
 
-/// Builds a wheel that needs this machine's glibc, and no tool from conda-forge.
-pub fn for_this_machine(workspace: &Workspace) -> Result<PathBuf> {
-    maturin(workspace, "local", "build --release", Ok)
+/// Builds the wheel that ships wherever that one can be built, and else one that needs this
+/// machine's glibc. `folder` is emptied first.
+pub fn for_the_tests(workspace: &Workspace, folder: &str) -> Result<PathBuf> {
+    match cfg!(target_arch = "x86_64") && runs("micromamba") {
+        true => wheel_in(workspace, folder, Arch::X86_64, "release"),
+        false => maturin(workspace, folder, "build --release", Ok),
+    }
 }
 
 /// Runs maturin with a fresh output folder called `name`, and returns the file that it makes.
@@ -79,6 +88,8 @@ fn maturin(
     words: &str,
     finish: impl FnOnce(Command) -> Result<Command>,
 ) -> Result<PathBuf> {
+    // maturin handles the library after cargo has unlocked the target directory.
+    let _turn = lock(&workspace.scratch()?.join("wheels"))?;
     let folder = fresh_folder(workspace, Path::new("wheels").join(name))?;
     let mut command = Environment::packaging(workspace)?.command(workspace, "maturin");
     command.args(words.split_whitespace()).arg("--out").arg(&folder);

@@ -10,24 +10,36 @@ use cargo_metadata::{Metadata, MetadataCommand, Package};
 pub const FACADE: &str = "tensorlend";
 pub const BENCH: &str = "tensorlend-bench";
 
-pub struct Workspace(Metadata);
+#[derive(Clone)]
+pub struct Workspace {
+    metadata: Metadata,
+    /// Where cargo builds, if not in the usual target directory.
+    other_target: Option<PathBuf>,
+}
 
 impl Workspace {
     pub fn load() -> Result<Self> {
-        Ok(Self(MetadataCommand::new().no_deps().exec().context("reading the workspace")?))
+        let metadata = MetadataCommand::new().no_deps().exec().context("reading the workspace")?;
+        Ok(Self { metadata, other_target: None })
+    }
+
+    /// The same workspace with a target directory of its own, so that a build neither locks nor
+    /// replaces the files of tests that are running. [`Workspace::scratch`] stays the same.
+    pub fn apart(&self) -> Result<Self> {
+        Ok(Self { other_target: Some(self.scratch()?.join("apart")), ..self.clone() })
     }
 
     pub fn root(&self) -> &Path {
-        self.0.workspace_root.as_std_path()
+        self.metadata.workspace_root.as_std_path()
     }
 
     pub fn target(&self) -> &Path {
-        self.0.target_directory.as_std_path()
+        self.other_target.as_deref().unwrap_or(self.metadata.target_directory.as_std_path())
     }
 
     /// A directory under `target` for what the tasks make.
     pub fn scratch(&self) -> Result<PathBuf> {
-        let path = self.target().join("xtask");
+        let path = self.metadata.target_directory.as_std_path().join("xtask");
         fs::create_dir_all(&path).with_context(|| format!("creating {}", path.display()))?;
         Ok(path)
     }
@@ -40,7 +52,7 @@ impl Workspace {
     }
 
     pub fn packages(&self) -> &[Package] {
-        &self.0.packages
+        &self.metadata.packages
     }
 
     /// The crates that users get.
@@ -66,6 +78,7 @@ impl Workspace {
     pub fn cargo(&self, words: &str) -> Command {
         let mut command = Command::new("cargo");
         command.current_dir(self.root()).args(words.split_whitespace());
+        command.envs(self.other_target.iter().map(|target| ("CARGO_TARGET_DIR", target)));
         command
     }
 

@@ -9,8 +9,8 @@ use serde_json::Value;
 use crate::aarch64::Toolchain;
 use crate::conda;
 use crate::gpu_bundle::tested_program;
-use crate::runner::{Runner, output_of};
-use crate::workspace::FACADE;
+use crate::runner::{Runner, execute, output_of};
+use crate::workspace::{FACADE, Workspace};
 
 const LIBRARY_VARIABLE: &str = "TENSORLEND_CUDA_LIBRARY";
 
@@ -49,17 +49,32 @@ fn expect_reason(report: &str, words: &str) -> Result<()> {
     Ok(())
 }
 
+/// Every command selects the same packages, so that their dependencies are built once.
+const PACKAGES: &str = "-p storage-core -p storage-channel -p storage-cuda";
+
+fn cargo_for_aarch64(workspace: &Workspace, words: &str) -> Result<Command> {
+    Toolchain::install()?.apply(workspace, workspace.cargo(words))
+}
+
+fn check_for_aarch64(workspace: &Workspace) -> Result<Command> {
+    cargo_for_aarch64(workspace, &format!("check --all-features --package {FACADE}"))
+}
+
 /// Tests of the core, the channel and the Jetson profiles under QEMU, built by the oldest Rust.
 pub fn aarch64(runner: &mut Runner) -> Result<()> {
-    let (workspace, toolchain) = (runner.workspace, Toolchain::install()?);
-    let cargo = |words: &str| toolchain.apply(workspace, workspace.cargo(words));
-    runner.check(&mut cargo(&format!("check --all-features --package {FACADE}"))?);
+    runner.check(&mut check_for_aarch64(runner.workspace)?);
     for (target, filter) in EMULATED {
-        // Every command selects the same packages, so that their dependencies are built once.
-        let packages = "-p storage-core -p storage-channel -p storage-cuda";
-        runner.test(cargo(&format!("test {packages} --test {target} -- {filter}"))?)?;
+        let words = format!("test {PACKAGES} --test {target} -- {filter}");
+        runner.test(cargo_for_aarch64(runner.workspace, &words)?)?;
     }
     Ok(())
+}
+
+/// Builds what [`aarch64`] runs.
+pub fn build_for_aarch64(workspace: &Workspace) -> Result<()> {
+    execute(&mut check_for_aarch64(workspace)?)?;
+    let mut cargo = cargo_for_aarch64(workspace, &format!("test --no-run {PACKAGES}"))?;
+    execute(cargo.args(EMULATED.iter().map(|(target, _)| format!("--test={target}"))))
 }
 
 /// The test targets and filters that run under QEMU. Only these run, since QEMU's user mode starts

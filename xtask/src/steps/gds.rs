@@ -1,10 +1,11 @@
 //! GPUDirect Storage against NVIDIA's own library, and on the systems that lack it.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use crate::aarch64::Toolchain;
 use crate::python::Environment;
 use crate::runner::{Runner, execute};
+use crate::system::Needs;
 use crate::workspace::FACADE;
 
 /// This release of cuFile can read and write host memory on a machine with no GPU.
@@ -17,7 +18,8 @@ pub fn real_cufile(runner: &mut Runner) -> Result<()> {
     let library = site.join("nvidia/cu13/lib/libcufile.so.0");
     if !library.exists() {
         let words = format!("pip install --quiet --no-deps --upgrade {CUFILE} --target");
-        execute(Environment::newest(workspace)?.command(workspace, &words).arg(&site))?;
+        execute(Environment::packaging(workspace)?.command(workspace, &words).arg(&site))
+            .context(Needs(format!("a network, to install {CUFILE}")))?;
     }
     let mut command = workspace.cargo_as_tested("test --test real_cufile");
     command.env("TENSORLEND_CUFILE_LIBRARY", library);

@@ -20,8 +20,10 @@ mod workflows;
 use anyhow::Result;
 
 use crate::aarch64::Toolchain;
+use crate::gpu_bundle;
 use crate::python::Environment;
-use crate::runner::Runner;
+use crate::runner::{Runner, execute};
+use crate::tally::Tally;
 use crate::workspace::Workspace;
 
 /// Run by `cargo xtask test` and by `cargo xtask ci`.
@@ -43,30 +45,36 @@ pub const BY_NAME: &[Step] = &[
     step("wheels", wheels::all),
 ];
 
-/// Run by `cargo xtask ci` alone.
-pub const CHECKS: &[Step] = &[
+/// Run by `cargo xtask ci` alone. These have no deadline, so they may run beside the tests,
+/// however slowly.
+pub const STATIC_CHECKS: &[Step] = &[
     step("rustfmt", lints::rustfmt),
-    step("python-lints", python::lints),
     step("workflows", workflows::lint),
     step("dependencies", dependencies::check),
     step("clippy", lints::clippy),
     step("crates", lints::each_crate),
     step("features", lints::each_feature),
     step("rustdoc", lints::rustdoc),
-    step("bench", tests::bench),
-    step("cuda-stub", cuda::without_a_driver),
+    step("python-lints", python::lints),
     step("other-systems", gds::other_systems),
-    step("gpu-bundle", bundle::check),
-    step("aarch64", cuda::aarch64),
     step("api", api::check),
     step("package", packaging::check),
-    step("wheel", wheels::native),
     step("weakening", weakening::check),
+];
+
+/// Run by `cargo xtask ci` alone, and never beside the tests.
+pub const CHECKS: &[Step] = &[
+    step("bench", tests::bench),
+    step("cuda-stub", cuda::without_a_driver),
+    step("gpu-bundle", bundle::check),
+    step("aarch64", cuda::aarch64),
+    step("wheel", wheels::native),
 ];
 
 pub struct Step {
     pub name: &'static str,
-    /// An error that this function returns counts as one failure.
+    /// An error that this function returns counts as one failure, or as one skip if its context
+    /// is [`Needs`](crate::system::Needs).
     pub run: fn(&mut Runner) -> Result<()>,
 }
 
@@ -75,7 +83,7 @@ const fn step(name: &'static str, run: fn(&mut Runner) -> Result<()>) -> Step {
 }
 
 pub fn all() -> impl Iterator<Item = &'static Step> {
-    CHECKS.iter().chain(TESTS)
+    STATIC_CHECKS.iter().chain(CHECKS).chain(TESTS)
 }
 
 pub fn names(steps: impl IntoIterator<Item = &'static Step>) -> Vec<&'static str> {
@@ -91,4 +99,15 @@ pub fn fetch(workspace: &Workspace) -> Result<()> {
     wheels::fetch(workspace)?;
     Toolchain::install_for(&gds::OTHER_TARGETS)?;
     Toolchain::install().map(drop)
+}
+
+/// `cargo xtask ci --beside-test`: runs the static checks, and builds what other steps will need.
+pub fn beside_the_tests(workspace: &Workspace) -> Result<Tally> {
+    // The step that needs one of these builds repeats its command, and reports any error then.
+    let _ = crate::wheels::for_the_tests(workspace, "ahead");
+    let (apart, mut tally) = (workspace.apart()?, Tally::default());
+    STATIC_CHECKS.iter().for_each(|step| tally.add(Runner::run(&apart, step)));
+    let _ = cuda::build_for_aarch64(workspace);
+    let _ = execute(&mut gpu_bundle::cargo_build(workspace, "release"));
+    Ok(tally)
 }

@@ -26,6 +26,7 @@ pub fn check(runner: &mut Runner) -> Result<()> {
     // Cargo caches an unpacked archive by the archive's path, and would build against an earlier
     // run's sources. A new symlink to the target directory gives each run a new path.
     let alias = workspace.scratch()?.join(format!("target-{}", UNIX_EPOCH.elapsed()?.as_millis()));
+    fs::create_dir_all(workspace.target())?;
     symlink(workspace.target(), &alias)?;
     let mut command = workspace.cargo("package --allow-dirty --all-features --target-dir");
     command.arg(&alias);

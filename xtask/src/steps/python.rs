@@ -34,8 +34,10 @@ fn pytest_as_user(
 pub fn newest(runner: &mut Runner) -> Result<()> {
     let newest = Environment::newest(runner.workspace)?;
     let mut command = pytest_as_user(runner, &newest, "not install", "")?;
-    let oldest = Environment::oldest(runner.workspace)?;
-    command.env("TENSORLEND_TEST_OLDEST_PYTHON", oldest.program("python"));
+    // Without the second environment, only the few tests that use both are skipped.
+    if let Ok(oldest) = Environment::oldest(runner.workspace) {
+        command.env("TENSORLEND_TEST_OLDEST_PYTHON", oldest.program("python"));
+    }
     runner.pytest(command)?;
     runner.pytest(pytest(runner, &newest, "root")?)
 }

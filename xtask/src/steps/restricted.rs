@@ -17,7 +17,7 @@ pub fn suites(runner: &mut Runner) -> Result<()> {
     let suites = |targets: &str, restrictions: &str| {
         let mut command =
             runner.workspace.cargo_as_tested(&format!("test --no-fail-fast {targets}"));
-        command.args(["--", "--exact"]);
+        command.args(["--", "--exact", "--test-threads=4"]);
         command.env("TENSORLEND_TEST_RESTRICTIONS", restrictions);
         command
     };

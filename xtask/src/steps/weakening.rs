@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::loom;
 use crate::runner::{Runner, execute, output_of};
+use crate::system::lock;
 use crate::workspace::Workspace;
 
 /// Each protocol's package, the module that has its `models`, and its file.
@@ -36,8 +37,9 @@ pub fn check(runner: &mut Runner) -> Result<()> {
     copy_sources(workspace, &copy)?;
     // Copying the `loom` step's target directory reuses its dependencies. The copied sources are
     // newer, so cargo still rebuilds them.
-    let (built, target) = (workspace.scratch()?.join("loom"), copy.with_extension("target"));
+    let (built, target) = (loom::target_directory(workspace)?, copy.with_extension("target"));
     if built.exists() && !target.exists() {
+        let _turn = lock(&built)?;
         execute(std::process::Command::new("cp").arg("-a").arg(built).arg(target))?;
     }
     for (package, module, file) in PROTOCOLS {
