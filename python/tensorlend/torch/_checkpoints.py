@@ -1,6 +1,5 @@
 """Checkpoints as torch tensors."""
 
-import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from .. import _checkpoints, _native, _serving
 from .._checkpoints import Checkpoint, Path, Progress, Slices
 from .._errors import CheckpointFormatError, Error
-from .._native import Pool
+from .._native import Pool, Tensor
 from . import _torch_files
 from ._devices import resolve
 from ._state_decoding import decode
@@ -39,39 +38,56 @@ def load(
     >>> tlt.is_lent(tlt.load("model.safetensors")["weight"])
     True
     """
-    device = resolve(device, pool)
-    # Refuse a device that torch cannot use before any file is read.
-    _native.empty_torch(0, torch.uint8, device, pool)
+    into = destination(device, pool, strict, progress)
     # An iterator would be used up by the first attempt.
     names = list(names) if isinstance(names, Iterator) else names
-    into = Destination(device, pool, strict, progress)
-    read = functools.partial(
-        _checkpoints.load,
-        path,
-        device,
-        lenient=lenient,
-        pool=pool,
-        strict=strict,
-        progress=progress,
-    )
+    loaded = load_safetensors(path, into, lenient, names=names, dtype=dtype, slices=slices)
+    if not isinstance(loaded, Checkpoint):
+        return _torch_files.load(path, loaded, into, names, dtype, slices, lenient)
+    if STRUCTURE_KEY not in loaded.metadata:
+        return as_torch(loaded)
+    state = decode(path, loaded, loaded.metadata)
+    tensors = _torch_files.select(path, state, into, names, dtype, slices)
+    # The structure describes the file's entries, and would be wrong beside these tensors.
+    del loaded.metadata[STRUCTURE_KEY], loaded.metadata[VERSION_KEY]
+    return Checkpoint(tensors, metadata=loaded.metadata, transfers=loaded.transfers)
+
+
+def destination(
+    device: torch.device | str | None, pool: Pool | None, strict: bool, progress: Progress | None
+) -> Destination:
+    """Settle where a load goes, and refuse a device that torch cannot use."""
+    device = resolve(device, pool)
+    _native.empty_torch(0, torch.uint8, device, pool)
+    return Destination(device, pool, strict, progress)
+
+
+def load_safetensors(
+    path: Path, into: Destination, lenient: bool = False, **selection: Any
+) -> Checkpoint[Tensor] | _torch_files.Files:
+    """Load a safetensors checkpoint. If `torch.save` wrote it, give its files instead."""
     try:
         # The names, dtypes and shapes in a state's file are not always those of its tensors.
-        is_selective = not (names is None and dtype is None and slices is None)
-        is_whole = is_selective and _is_state(path, lenient)
-        loaded = read() if is_whole else read(names=names, dtype=dtype, slices=slices)
+        if any(it is not None for it in selection.values()) and _is_state(path, lenient):
+            selection = {}
+        return _checkpoints.load(
+            path,
+            into.device,
+            lenient=lenient,
+            pool=into.pool,
+            strict=into.strict,
+            progress=into.progress,
+            **selection,
+        )
     except CheckpointFormatError:
-        if not (files := _native.torch_files(path)):
-            raise
-    else:
-        if STRUCTURE_KEY in loaded.metadata:
-            state = decode(path, loaded, loaded.metadata)
-            tensors = _torch_files.select(path, state, into, names, dtype, slices)
-            # The structure describes the file's entries, and would be wrong beside these tensors.
-            del loaded.metadata[STRUCTURE_KEY], loaded.metadata[VERSION_KEY]
-        else:
-            tensors = {name: _native.to_torch(lent) for name, lent in loaded.items()}
-        return Checkpoint(tensors, metadata=loaded.metadata, transfers=loaded.transfers)
-    return _torch_files.load(path, files, into, names, dtype, slices, lenient)
+        if files := _native.torch_files(path):
+            return files
+        raise
+
+
+def as_torch(loaded: Checkpoint[Tensor]) -> Checkpoint[torch.Tensor]:
+    tensors = {name: _native.to_torch(lent) for name, lent in loaded.items()}
+    return Checkpoint(tensors, metadata=loaded.metadata, transfers=loaded.transfers)
 
 
 def _is_state(path: Path, lenient: bool = False) -> bool:

@@ -10,15 +10,14 @@ import torch
 from .. import _checkpoints, _claims, _native
 from .._background_saves import saves
 from .._checkpoints import Checkpoint, Path, Progress
-from .._errors import CheckpointFormatError
 from .._native import Pool, Tensor
 from .._reports import Transfer
 from . import _torch_files
-from ._devices import resolve
+from ._checkpoints import as_torch, destination, load_safetensors
 from ._state_decoding import decode
 from ._state_encoding import encode
 from ._state_format import STRUCTURE_KEY
-from ._torch_archive import Archive, Destination
+from ._torch_archive import Archive
 
 
 def save_state(state: object, path: Path, *, atomic: bool = True) -> list[Transfer]:
@@ -98,22 +97,14 @@ def load_state(
         >>> state["epoch"], tlt.is_lent(state["bias"])
         (3, True)
     """
-    device = resolve(device, pool)
-    # Refuse a device that torch cannot use before any file is read.
-    _native.empty_torch(0, torch.uint8, device, pool)
+    into = destination(device, pool, strict, progress)
     _claims.wait_for(_claims.pending(_claims.resolve(path)))
-    try:
-        loaded = _checkpoints.load(path, device, pool=pool, strict=strict, progress=progress)
-    except CheckpointFormatError:
-        if not (files := _native.torch_files(path)):
-            raise
-    else:
-        if STRUCTURE_KEY in loaded.metadata:
-            return decode(path, loaded, loaded.metadata)
-        tensors = {name: _native.to_torch(lent) for name, lent in loaded.items()}
-        return Checkpoint(tensors, metadata=loaded.metadata, transfers=loaded.transfers)
-    into, (file, listed) = Destination(device, pool, strict, progress), files[0]
+    loaded = load_safetensors(path, into)
+    if isinstance(loaded, Checkpoint):
+        is_state = STRUCTURE_KEY in loaded.metadata
+        return decode(path, loaded, loaded.metadata) if is_state else as_torch(loaded)
+    file, listed = loaded[0]
     if listed:
-        return _torch_files.load(path, files, into)
+        return _torch_files.load(path, loaded, into)
     with Archive.open(file, into) as archive:
         return archive.load()
