@@ -45,14 +45,13 @@ class PeerError(Error):
 
 
 class TokenError(Error, LookupError, ValueError):
-    """A token gives nothing."""
+    """A token cannot be redeemed, and `fault` says why."""
 
-    reason: str
-    """One of spent, expired, revoked, forgotten, forged, damaged, orphaned and undelivered."""
+    fault: str
+    """One of spent, expired, revoked, forgotten, forged, damaged, orphaned and undelivered.
 
-    def __init__(self, text: str, reason: str = "") -> None:
-        super().__init__(text)
-        self.reason = reason
+    A later release may add others.
+    """
 
 
 class CheckpointFormatError(Error, ValueError):

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import pathlib
 import pickle
 import signal
 import subprocess
@@ -23,7 +24,7 @@ Request = dict[str, Any]
 class Server:
     """What `serve` gives. It serves until it is closed or its process ends, referred to or not."""
 
-    path: str
+    path: pathlib.Path
     """The absolute path of the socket."""
     pid: int
     """The process that serves."""
@@ -52,7 +53,7 @@ class Server:
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else f"in process {self.pid}"
-        return f"<tensorlend.Server at {self.path!r}, {state}>"
+        return f"<tensorlend.Server at {str(self.path)!r}, {state}>"
 
 
 # The servers that are running, each with the function that stops it.
@@ -96,7 +97,7 @@ def serve(
     request["socket"] = _absolute(socket_path)
     request["options"] = {"strict": strict, "allow_users": list(allow_users)}
     server = Server()
-    server.path, server._starter = os.fsdecode(request["socket"]), os.getpid()
+    server.path, server._starter = pathlib.Path(os.fsdecode(request["socket"])), os.getpid()
     if detach:
         process = _start_in_background(request, sources)
         server.pid, _open[server] = process.pid, lambda: _end(process)

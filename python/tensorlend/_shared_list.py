@@ -96,6 +96,7 @@ def reduce_by_lending(records: SharedList[Any]) -> Reduced:
     return SharedList._over, (records._buffer, records._allows_pickle)
 
 
+# Saved pickles name this function, so its module, name and arguments must stay.
 def _from_pickles(records: list[bytes], allows_pickle: bool) -> SharedList[Any]:
     return SharedList._over(_native.pack_records(records, None), allows_pickle)
 
@@ -112,6 +113,7 @@ class _Writer(pickle.Pickler):
         return _numpy_value, (obj.tobytes(), obj.dtype.str, obj.shape if is_array else None)
 
 
+# Records name this function, so its module, name and arguments must stay.
 def _numpy_value(data: bytes, dtype: str, shape: tuple[int, ...] | None) -> Any:
     import numpy
 

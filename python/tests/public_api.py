@@ -54,7 +54,7 @@ def items():
     # The classes of these have no public names.
     fork = mp.get_context("fork")
     results = {"Queue()": fork.Queue(), "JoinableQueue()": fork.JoinableQueue()}
-    results |= {"SimpleQueue()": mp.SimpleQueue(), "Pipe()[0]": mp.Pipe()[0]}
+    results |= {"SimpleQueue()": mp.SimpleQueue(), "Pipe()[0]": mp.Pipe()[0], "Event()": mp.Event()}
     for call, result in (results | {"get_context()": fork}).items():
         yield from members(f"{mp.__name__}.{call}", type(result), vars(result))
 

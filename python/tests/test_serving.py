@@ -54,7 +54,7 @@ def test_any_librarys_tensors_are_copied_and_tied_ones_stored_once(socket, detac
         "empty": torch.empty(0, 3),
     }
     with tl.serve(tl.Checkpoint(tensors, metadata={"step": "9"}), socket, detach) as server:
-        assert (server.pid != os.getpid(), server.path) == (detach, str(socket))
+        assert (server.pid != os.getpid(), server.path) == (detach, socket)
         table.data.zero_(), lent.zero_()
         served, status = tlt.attach(socket, strict=True), command("inspect", socket)
     assert server.closed and not socket.exists() and not listed(socket)
@@ -151,7 +151,7 @@ def test_tensors_on_the_stand_in_for_cuda_are_served(socket, cuda):
 def test_a_server_needs_no_reference_and_survives_a_forked_childs_close(socket):
     tl.serve({"a": np.ones(1)}, socket)
     gc.collect()
-    with next(it for it in tl._serving._open if it.path == str(socket)) as server:
+    with next(it for it in tl._serving._open if it.path == socket) as server:
         run_in_child(server.close)
         assert list(tl.attach(socket)) == ["a"]
         assert [(it["pid"], it["stop"]) for it in listed(socket)] == [(os.getpid(), None)]

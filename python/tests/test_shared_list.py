@@ -34,6 +34,12 @@ def test_a_plain_pickle_has_the_values():
     assert [*pickle.loads(pickle.dumps(records))] == [*copy.deepcopy(records)] == [*records]
 
 
+def test_a_pickle_that_the_second_release_saved_still_loads():
+    record = b"ctensorlend._shared_list\n_numpy_value\n(C\x02\x01\x02V|u1\n(I2\nttR."
+    saved = b"ctensorlend._shared_list\n_from_pickles\n((C%c%slI00\ntR." % (len(record), record)
+    assert [array.tolist() for array in pickle.loads(saved)] == [[1, 2]]
+
+
 def private_bytes():
     figures = Path("/proc/self/smaps_rollup").read_text()
     return int(figures.partition("Anonymous:")[2].split()[0]) * 1024, int(

@@ -45,11 +45,11 @@ def exporter():
             program.kill()
 
 
-def reason_against(token):
+def fault_of(token):
     with pytest.raises(tl.TokenError) as caught:
         tl.redeem(token)
-    assert caught.value.reason in str(caught.value)
-    return pickle.loads(pickle.dumps(caught.value)).reason
+    assert caught.value.fault in str(caught.value)
+    return pickle.loads(pickle.dumps(caught.value)).fault
 
 
 def redeem_when_back(token):
@@ -78,7 +78,7 @@ def test_another_program_gets_the_same_memory_and_types():
     """
     run(*python(source, token.hex()))
     assert (weight.sum().item(), array[1:].tolist(), many[-1].item()) == (15, [5] * 3, 5)
-    assert reason_against(token) == "spent"
+    assert fault_of(token) == "spent"
 
 
 def test_private_memory_is_copied_at_the_export_unless_that_is_strict():
@@ -100,7 +100,7 @@ def test_each_bad_token_says_what_is_wrong(exporter):
     revoked, expired, good = tl.export(1), tl.export(1, ttl=0), tl.export(1)
     assert tl.revoke(revoked)
     bad = [orphaned, revoked, expired, good[:-1], b"", pickle.dumps(os.getpid)]
-    assert [*map(reason_against, bad)] == ["orphaned", "revoked", "expired", *["damaged"] * 3]
+    assert [*map(fault_of, bad)] == ["orphaned", "revoked", "expired", *["damaged"] * 3]
     assert tl.redeem(memoryview(good)) == 1
     assert tl.redeem(tl.export(kept)).tobytes() == b"kept"
 
@@ -137,7 +137,7 @@ def test_a_stopped_exporter_costs_a_timeout_or_an_interrupt_and_no_use(exporter,
         tl.redeem(token)
     program.send_signal(signal.SIGCONT)
     assert [redeem_when_back(token).tobytes() for _ in range(2)] == [b"kept"] * 2
-    assert reason_against(token) == "spent"
+    assert fault_of(token) == "spent"
 
 
 def test_an_exporter_that_holds_the_gil_still_serves():

@@ -177,6 +177,8 @@ def test_mistakes_are_named(path):
             tl.Publisher(path, keep)
     with pytest.raises(TypeError, match="no option"):
         tl.Publisher(path, capacity=3)
+    with pytest.raises(TypeError, match='a subscriber has no option "strict"'):
+        tl.Subscriber(path, strict=True)
     with pytest.raises(OSError, match="not a socket"):
         tl.Subscriber(path.parent)
     with tl.Publisher(path, strict=True) as publisher:
@@ -186,6 +188,13 @@ def test_mistakes_are_named(path):
             publisher.publish(torch.ones(1))
     with pytest.raises(tl.ClosedError, match="this publisher is closed"):
         publisher.publish(1)
+
+
+@pytest.mark.parametrize("make", [tl.Publisher, tl.Subscriber])
+def test_an_end_tells_whether_it_is_closed(path, make):
+    with make(path) as end:
+        assert not end.closed
+    assert end.closed
 
 
 def read_device(path, device, parent):

@@ -160,6 +160,17 @@ def test_close_ends_a_receive_that_is_being_awaited(pipe):
     asyncio.run(main())
 
 
+def test_close_frees_the_path_while_another_thread_accepts(tmp_path):
+    listener = tl.listen(tmp_path / "socket")
+    with ThreadPoolExecutor(1) as threads:
+        thread = threads.submit(threading.get_native_id).result()
+        waiting = threads.submit(listener.accept, TIMEOUT)
+        wait_until_asleep(thread)
+        listener.close()
+        tl.listen(listener.path).close()
+        assert isinstance(waiting.exception(), tl.ClosedError)
+
+
 def test_close_ends_every_accept_that_is_being_awaited(tmp_path):
     async def main():
         listener = tl.listen(tmp_path / "socket")

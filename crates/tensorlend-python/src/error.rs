@@ -92,7 +92,10 @@ impl IntoException for ChannelError {
             Self::NoListener { cause, .. } => os_error(&cause, text),
             Self::CannotListen { .. } => os_error(&io::ErrorKind::Other.into(), text),
             Self::Refused { .. } => PeerError::new_err(text),
-            Self::Token { fault, .. } => TokenError::new_err((text, fault.to_string())),
+            Self::Token { fault, .. } => Python::attach(|py| {
+                let error = TokenError::new_err(text);
+                error.value(py).setattr("fault", fault.to_string()).err().unwrap_or(error)
+            }),
             Self::Storage(cause) => core_exception(&cause, text),
             _ => Error::new_err(text),
         }

@@ -71,18 +71,20 @@ def _redeem_first(tokens: tuple[bytes | None, ...]) -> Message:
         try:
             message = _tokens.default.redeem_message(token)
         except TokenError as error:
-            errors.append((str(error), error.reason))
+            errors.append((str(error), error.fault))
             continue
         if message.copied:
             text = "a tensor could not be lent, so it has arrived as a copy and is not shared"
             warnings.warn(text, CopyWarning, stacklevel=3)
         return message
-    text, reason = errors[0]
-    if reason == "spent":
+    text, fault = errors[0]
+    if fault == "spent":
         text = "the token is spent: this pickle was loaded before, and its sender has let go of it"
-    elif reason == "orphaned":
+    elif fault == "orphaned":
         text += ". The queues of tensorlend.torch.multiprocessing need no live sender"
-    raise TokenError(text, reason)
+    failure = TokenError(text)
+    failure.fault = fault
+    raise failure
 
 
 def redeem_tensor(token: bytes) -> Tensor:

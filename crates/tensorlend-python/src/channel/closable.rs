@@ -30,3 +30,11 @@ impl<T> Closable<T> {
         lock(&self.0).is_none()
     }
 }
+
+/// Names the end in place of a peer, for an end that only its own user can close.
+pub fn explain_closed(py: Python<'_>, error: PyErr, end: &str) -> PyErr {
+    match error.is_instance_of::<ClosedError>(py) {
+        true => ClosedError::new_err(format!("this {end} is closed")),
+        false => error,
+    }
+}

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use storage_channel::Error;
 
-use super::closable::Closable;
+use super::closable::{Closable, explain_closed};
 use super::connection::Connection;
 use super::options::options_by_path;
 use crate::blocking::{self, Wakes};
@@ -29,13 +29,8 @@ impl Listener {
     fn accept(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Connection> {
         let listener = self.listener.get()?;
         let accept = |slice| listener.accept_timeout(slice);
-        // Nothing wakes `accept` when another thread closes the listener, so it waits in slices.
-        let should_retry = |result: &_| matches!(result, Err(Error::Timeout)) && !self.closed();
-        let result = blocking::retry(py, timeout, Wakes::Never, accept, should_retry)?;
-        if result.is_err() {
-            self.listener.get()?;
-        }
-        result.map(Connection::new).or_raise()
+        let result = blocking::wait(py, timeout, Wakes::Mostly, accept);
+        result.map(Connection::new).map_err(|error| explain_closed(py, error, "listener"))
     }
 
     /// `accept`, for asyncio.
@@ -51,7 +46,9 @@ impl Listener {
 
     /// Stops listening, and makes a waiting `accept` raise. Connections that were accepted go on.
     fn close(&self) {
-        self.listener.take();
+        if let Some(listener) = self.listener.take() {
+            listener.close();
+        }
     }
 
     /// Whether `close` has been called.
