@@ -154,7 +154,10 @@ impl Options {
             }
             _ => place.connect(fd),
         };
-        while let Err(cause) = connect() {
+        while let Err(mut cause) = connect() {
+            if cause == Errno::NOENT && socket_file::has_too_long_a_name(fd, path) {
+                cause = Errno::NAMETOOLONG;
+            }
             let may_appear = awaits && matches!(cause, Errno::NOENT | Errno::CONNREFUSED);
             match deadline.left() {
                 Some(_) if may_appear || cause == Errno::AGAIN => {

@@ -114,6 +114,15 @@ pub(crate) fn connect_and_find_owner(socket: BorrowedFd<'_>, path: &Path) -> Res
     Ok(rustix::fs::fstat(&file)?.st_uid)
 }
 
+/// Whether no listener could bind at `path`, even once its directory exists. `socket` stands for
+/// the descriptor by which a listener would reach that directory.
+pub(crate) fn has_too_long_a_name(socket: BorrowedFd<'_>, path: &Path) -> bool {
+    let is_too_long =
+        |path| matches!(SocketAddrUnix::new::<PathBuf>(path), Err(Errno::NAMETOOLONG));
+    path::absolute(path).is_ok_and(is_too_long)
+        && path.file_name().is_some_and(|name| is_too_long(descriptor_path(&socket).join(name)))
+}
+
 pub(crate) fn new_socket(kind: SocketType) -> Result<CloseOnFork> {
     let _guard = delay_fork();
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;

@@ -20,6 +20,7 @@ tests![
     of_many_successors_to_a_dead_listener_exactly_one_wins,
     other_files_are_left_alone,
     a_path_may_be_longer_than_a_socket_address,
+    a_name_too_long_to_listen_on_is_not_waited_for,
     listening_needs_no_main_thread,
     clients_that_were_never_accepted_wake_when_the_listener_dies,
     another_user_is_refused_by_default_and_told_so,
@@ -125,6 +126,18 @@ fn a_path_may_be_longer_than_a_socket_address() {
     assert_serves(&listener, &path);
     assert_fails!(listen(&path), Error::CannotListen { .. }, "live listener");
     assert_fails!(listen("f".repeat(200)), Error::CannotListen { .. }, "too long");
+}
+
+fn a_name_too_long_to_listen_on_is_not_waited_for() {
+    let (name, options) = ("f".repeat(200), Options::new());
+    // The last one fits a socket address only until a listener has made it absolute.
+    for path in [&name, &format!("./{name}"), &format!("absent/{name}"), &name[..105]] {
+        assert_fails!(listen(path), Error::CannotListen { .. });
+        assert_fails!(options.connect_timeout(path, LONG), Error::NoListener { .. }, "too long");
+        assert_fails!(options.subscriber(path), Error::NoListener { .. }, "too long");
+    }
+    let in_a_long_directory = options.connect_timeout(format!("{name}/socket"), Duration::ZERO);
+    assert_fails!(in_a_long_directory, Error::NoListener { .. }, "No such file");
 }
 
 fn listening_needs_no_main_thread() {
