@@ -36,7 +36,10 @@ impl Options {
     /// A redeemer. An exporter must be of this user, of root, or of an allowed user.
     pub fn redeemer(&self) -> Result<Redeemer> {
         self.check()?;
-        Ok(Redeemer { options: Some(self.clone()), idle: PerProcess::new() })
+        // A request may follow a confirmation that the exporter has yet to read, and never waits
+        // for room. So a capacity that is meant for the caller's other connections must not apply.
+        let options = self.clone().capacity(Options::new().capacity);
+        Ok(Redeemer { options: Some(options), idle: PerProcess::new() })
     }
 }
 

@@ -18,6 +18,7 @@ tests![
     a_token_of_a_later_version_or_another_host_says_so,
     a_token_is_orphaned_when_its_exporter_is_killed_or_dropped,
     a_redeemer_that_gives_up_takes_no_use,
+    a_redeemer_ignores_the_capacity,
     a_redeemer_that_cannot_open_the_tensors_takes_no_use,
     a_stalled_redeemer_delays_nobody_and_its_death_gives_the_use_back,
     more_redeemers_than_descriptors_are_all_served,
@@ -103,6 +104,20 @@ fn a_redeemer_that_gives_up_takes_no_use() {
         let is_back = || redeemer.redeem(&token, LONG).is_ok_and(|it| number_of(&it) == number);
         eventually("the use is back", is_back);
     }
+}
+
+fn a_redeemer_ignores_the_capacity() {
+    let exporter = spawn(export_singles::<2>);
+    let [first, second] = [0; 2].map(|_| take_token(&exporter));
+    let redeemer = Options::new().capacity(1).redeemer().unwrap();
+    let mut request = redeemer.request(&first);
+    request.redeem(LONG).unwrap();
+    exporter.stop();
+    request.confirm();
+    let mut request = redeemer.request(&second);
+    assert_fails!(request.redeem(Duration::ZERO), Error::Timeout);
+    exporter.resume();
+    assert_eq!(number_of(&request.redeem(LONG).unwrap()), 1);
 }
 
 fn a_redeemer_that_cannot_open_the_tensors_takes_no_use() {
