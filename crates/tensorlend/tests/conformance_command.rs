@@ -84,6 +84,16 @@ fn an_allow_list_excuses_only_the_exports_that_name_no_importer() {
 }
 
 #[test]
+fn a_run_that_only_skips_is_not_a_pass() {
+    let plugin = faulty_plugin();
+    let mut command = on_npu(&plugin, "allow-list", "ipc::a_queue_in_use");
+    assert_has(
+        &fails(&mut command, &["every case was skipped"]),
+        &["0 passed, 0 failed, 1 skipped"],
+    );
+}
+
+#[test]
 fn missing_test_hooks_are_reported_and_wrong_ones_refused() {
     let plugin = faulty_plugin();
     let output = succeeds(&mut on_npu(&plugin, "no-test-hooks", "tensors_cross"));

@@ -115,6 +115,7 @@ pub(super) fn run(
         Some(first) => {
             bail!("{device} fails {}; the first is {first}", count(failed.len(), "case"))
         }
+        None if passed == 0 => bail!("nothing was checked on {device}: every case was skipped"),
         None => Ok(()),
     }
 }
