@@ -106,6 +106,11 @@ impl Endpoint {
         !own.running.is_empty()
     }
 
+    /// How many of its signals the peer has published as finished.
+    fn peers_finished_signals(&self) -> u64 {
+        self.in_ring.get().map_or(0, |ring| ring.get().finished_signals())
+    }
+
     /// Waits for the work behind every signal, so that an orderly exit loses no message.
     pub fn drain_signals(&self) {
         let (deadline, mut pauses) = (Instant::now() + LONGEST_DRAIN, Backoff::default());
@@ -172,7 +177,7 @@ impl PeerEvents {
     /// Whether the work behind `signals` has finished. An event that the host waits for can say so
     /// before the sender does, who may be stopped.
     pub fn have_finished(&self, endpoint: &Endpoint, signals: &[Signal]) -> bool {
-        let finished = endpoint.in_ring.get().map_or(0, |ring| ring.get().finished_signals());
+        let finished = endpoint.peers_finished_signals();
         let is_done = |(_, event): &(_, Box<dyn Event>)| event.waits_on_host() && event.is_done();
         signals
             .iter()
@@ -196,7 +201,6 @@ impl PeerEvents {
         for tensor in &message.tensors {
             tensor.storage().record_stream(stream_of(tensor.device()));
         }
-        let finished = || endpoint.in_ring.get().map_or(0, |ring| ring.get().finished_signals());
         let order = |(device, event): &(_, Box<dyn Event>)| {
             if event.waits_on_host() {
                 event.is_done()
@@ -204,10 +208,12 @@ impl PeerEvents {
                 event.wait(stream_of(*device)).is_ok()
             }
         };
-        for signal in signals.iter().filter(|signal| signal.serial > finished()) {
+        for signal in
+            signals.iter().filter(|signal| signal.serial > endpoint.peers_finished_signals())
+        {
             if endpoint.ask_if_peer_is_gone() {
                 // The sender is dead, so this second look at its count is final.
-                if signal.serial > finished() {
+                if signal.serial > endpoint.peers_finished_signals() {
                     return Err(Error::Unfinished);
                 }
             } else if !self.events.get(&signal.event).is_some_and(order) {
