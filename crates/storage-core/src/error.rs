@@ -127,6 +127,12 @@ impl Error {
         }
     }
 
+    /// Whether a device, or the kernel, had no memory to give. A back end reports that by passing
+    /// [`io::ErrorKind::OutOfMemory`] to [`Error::os`]. A pool's own limit is [`Error::Budget`].
+    pub fn is_out_of_memory(&self) -> bool {
+        matches!(self, Self::Os { cause, .. } if cause.kind() == io::ErrorKind::OutOfMemory)
+    }
+
     /// Fails with [`Error::OutOfBounds`] unless `len` bytes at `offset` fit in `size`.
     #[inline]
     pub fn check_bounds(offset: usize, len: usize, size: usize) -> Result<()> {

@@ -39,8 +39,3 @@ pub fn zeroed<T: Zeroable>(len: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(len)
         .map_err(|()| Error::os("allocating a buffer", ErrorKind::OutOfMemory))
 }
-
-/// Whether a device, or the kernel, had no memory to give.
-pub fn is_out_of_memory(error: &Error) -> bool {
-    matches!(error, Error::Os { cause, .. } if cause.kind() == ErrorKind::OutOfMemory)
-}

@@ -10,7 +10,7 @@ use storage_core::backend::{self, Backend, DeviceInfo, Fence, Memory, Route};
 use storage_core::host::SharedMemory;
 use storage_core::{Device, Error, Result, StorageMut, Stream};
 
-use crate::driver::{Context, Driver, is_out_of_memory};
+use crate::driver::{Context, Driver};
 use crate::memory::prepare_for;
 use crate::routes::{self, CudaRoute};
 use crate::{Gpu, NAME, pinning, staging, streams};
@@ -73,7 +73,7 @@ impl Backend for Cuda {
         }
         let allocate = || routes::allocate(gpu, len, route);
         allocate().or_else(|error| {
-            if !is_out_of_memory(&error) {
+            if !error.is_out_of_memory() {
                 return Err(error);
             }
             // A pool gives up its empty segments just before it asks for a larger one.

@@ -3,7 +3,7 @@
 use std::io::ErrorKind::{OutOfMemory, WouldBlock};
 
 use storage_core::Error::{Backend, Budget, DescriptorLimit, LeaseLimit, Os};
-use storage_core::internal::{PANICKED, catch_panic, is_out_of_memory, reason_against_route};
+use storage_core::internal::{PANICKED, catch_panic, reason_against_route};
 
 use crate::{Error, Result};
 
@@ -92,7 +92,7 @@ impl From<Error> for Rejection {
         let cause = Cause::of(&error);
         match error {
             Error::Storage(error) => {
-                let is_out_of_memory = is_out_of_memory(&error);
+                let is_out_of_memory = error.is_out_of_memory();
                 Self { reason: reason_against_route(error), cause, is_out_of_memory }
             }
             other => Self::new(other, cause),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-use storage_core::internal::{is_copied_on_device, is_out_of_memory};
+use storage_core::internal::is_copied_on_device;
 use storage_core::{Device, Error, Pool, Result, Tensor};
 use storage_os::lock;
 
@@ -33,7 +33,7 @@ impl DeviceCopies {
         let pool = lock(&self.0).entry(key).or_insert(pool).clone();
         match tensor.copy_to(&pool) {
             Err(Error::Budget { .. }) => Ok(None),
-            Err(error) if is_out_of_memory(&error) && !reports_shortages() => Ok(None),
+            Err(error) if error.is_out_of_memory() && !reports_shortages() => Ok(None),
             copy => copy.map(Some),
         }
     }

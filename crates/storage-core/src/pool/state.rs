@@ -13,7 +13,6 @@ use super::segment_state::{CHUNK, SegmentState, Span};
 use super::settings::{Settings, Source};
 use super::{events, neighbours};
 use crate::backend::backend;
-use crate::internal::is_out_of_memory;
 use crate::ledger::Lease;
 use crate::segment::Backing;
 use crate::{Device, Error, Result, Uuid, orphans};
@@ -145,7 +144,7 @@ impl PoolState {
                 orphans::visit_all();
                 self.try_carve(lens, is_part, &mut was_trimmed)
             }
-            Err(error) if is_out_of_memory(&error) && neighbours::trim(self.settings.device) => {
+            Err(error) if error.is_out_of_memory() && neighbours::trim(self.settings.device) => {
                 self.try_carve(lens, is_part, &mut was_trimmed)
             }
             result => result,

@@ -73,7 +73,3 @@ impl From<Fault> for Error {
         }
     }
 }
-
-pub(crate) fn is_out_of_memory(error: &Error) -> bool {
-    matches!(error, Error::Os { cause, .. } if cause.kind() == io::ErrorKind::OutOfMemory)
-}

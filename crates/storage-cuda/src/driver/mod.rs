@@ -44,7 +44,7 @@ use storage_core::backend::{Generation, StartOnce};
 
 pub use context::CurrentContext;
 pub(crate) use context::{Context, PhysicalDevice};
-pub(crate) use fault::{Fault, is_out_of_memory};
+pub(crate) use fault::Fault;
 pub(crate) use host::{PageLocked, Registration};
 pub(crate) use legacy::IpcMapping;
 pub(crate) use streams::{Event, OwnedStream, RawStream};

@@ -12,7 +12,6 @@ use once_cell::sync::OnceCell;
 use storage_core::backend::{Event, Exported, Memory, Route};
 use storage_core::{Device, Error, Result};
 
-use crate::driver::is_out_of_memory;
 use crate::events;
 use crate::{Gpu, HOST_MAPPED_ROUTE, IN_PROCESS_ROUTE, IPC_ROUTE, ROUTE_VARIABLE, VMM_ROUTE};
 
@@ -40,7 +39,7 @@ pub(crate) type SelfTests = [OnceCell<Result<SelfTestResult, String>>; CudaRoute
 
 /// Whether memory or descriptors ran out, which says nothing about whether a route works.
 fn is_shortage(error: &Error) -> bool {
-    is_out_of_memory(error) || matches!(error, Error::DescriptorLimit { .. })
+    error.is_out_of_memory() || matches!(error, Error::DescriptorLimit { .. })
 }
 
 /// The message of `error`, for a report that already names the back end and the route.

@@ -5,7 +5,6 @@ use storage_channel::Error as ChannelError;
 use storage_channel::internal::reporting_shortages;
 use storage_checkpoint::Error as CheckpointError;
 use storage_core::Error as CoreError;
-use storage_core::internal::is_out_of_memory;
 
 use super::torch;
 use crate::interop::deferring::without_raising;
@@ -17,7 +16,7 @@ pub trait Shortage {
 
 impl Shortage for CoreError {
     fn is_out_of_memory(&self) -> bool {
-        is_out_of_memory(self)
+        CoreError::is_out_of_memory(self)
     }
 }
 
