@@ -1,6 +1,6 @@
 //! The consumers' end of a shared queue.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
@@ -25,8 +25,7 @@ use crate::{Error, Message, Result};
 /// that may last longer than this goes straight to sleep.
 const LONGEST_DEAF_WAIT: Duration = Duration::from_millis(100);
 
-/// The consumers' end of a [`shared_queue`](crate::shared_queue). Its descriptor, from [`AsFd`], is
-/// readable while a message is waiting or no producer is left.
+/// The consumers' end of a [`shared_queue`](crate::shared_queue).
 ///
 /// A consumer that is killed loses only the messages that it has taken, and disturbs no other.
 pub struct Consumer {
@@ -202,6 +201,20 @@ impl Consumer {
         }
     }
 
+    /// A descriptor for an event loop, which is readable while a message is waiting or no producer
+    /// is left. Follow it with [`Consumer::try_recv`], and never read it. To pass this end to
+    /// another process, use [`Consumer::descriptors`].
+    pub fn poll_fd(&self) -> Result<BorrowedFd<'_>> {
+        Ok(self.polled_bell())
+    }
+
+    /// The bell, which producers ring for every message from now on.
+    pub(super) fn polled_bell(&self) -> BorrowedFd<'_> {
+        self.end.lane().is_polled.store(1, Relaxed);
+        self.silence();
+        self.end.bell()
+    }
+
     /// Says that one message has been dealt with, for [`Producer::join`](crate::Producer::join).
     /// It fails if that has been said of every message already.
     pub fn task_done(&self) -> Result<()> {
@@ -245,14 +258,6 @@ impl State {
             *refused = (number, 0);
         }
         Cause::of(error).deserves_another_try(&mut refused.1)
-    }
-}
-
-impl AsFd for Consumer {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.end.lane().is_polled.store(1, Relaxed);
-        self.silence();
-        self.end.bell()
     }
 }
 

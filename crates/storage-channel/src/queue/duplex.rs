@@ -58,7 +58,7 @@ impl DuplexEnd {
             producer.end.lane().order.arm_at_tail();
             producer.end.bell()
         });
-        self.consumer.as_ref().map(AsFd::as_fd).or(sending)
+        self.consumer.as_ref().map(Consumer::polled_bell).or(sending)
     }
 }
 

@@ -93,7 +93,7 @@ fn polling_a_backlog_does_not_fill_the_socket_that_wakes_consumers() {
     let (producer, consumer) = shared_queue(None).unwrap();
     for _ in 0..100 {
         producer.send(&note("unread")).unwrap();
-        let bytes = rustix::io::ioctl_fionread(&consumer).unwrap();
+        let bytes = rustix::io::ioctl_fionread(consumer.poll_fd().unwrap()).unwrap();
         assert!((1..=2).contains(&bytes), "{bytes} bytes");
     }
 }

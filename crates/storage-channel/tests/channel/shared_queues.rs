@@ -1,7 +1,7 @@
 //! What a shared queue delivers, with producers and consumers in other processes.
 
 use std::io::{Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::thread;
@@ -234,7 +234,7 @@ fn the_descriptor_is_readable_exactly_while_a_message_waits() {
     let (producer, consumer) = shared_queue(Some(4)).unwrap();
     producer.send(&note("before anybody polls")).unwrap();
     take(&consumer);
-    let fd = consumer.as_fd();
+    let fd = consumer.poll_fd().unwrap();
     let is_readable = |timeout: std::time::Duration| {
         poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&timeout.try_into().unwrap())) == Ok(1)
     };

@@ -102,7 +102,8 @@ impl Shared {
         loop {
             // The wait is apart from the receive, because a kill in it excuses no loss.
             if is_polling {
-                retry_on_intr(|| poll(&mut [PollFd::new(consumer, PollFlags::IN)], None))?;
+                let fd = consumer.poll_fd()?;
+                retry_on_intr(|| poll(&mut [PollFd::new(&fd, PollFlags::IN)], None))?;
             } else {
                 consumer.poll(Duration::MAX)?;
             }

@@ -2,7 +2,7 @@
 //! is in use.
 
 use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -106,7 +106,7 @@ impl Queue {
                 let tensors = received.inspect(use_message).map(|it| it.tensors);
                 held.extend(tensors.iter().flatten().map(|tensor| tensor.storage().clone()));
             }
-            WAIT => drop((consumer.as_fd(), consumer.poll(Duration::from_micros(20)))),
+            WAIT => drop((consumer.poll_fd(), consumer.poll(Duration::from_micros(20)))),
             FINISH_TASK => drop((consumer.task_done(), producer.join(Duration::ZERO))),
             FORWARD => forward(&std::mem::take(held)),
             // Dropping an end sweeps the queue, and a new one takes over what the old one had.

@@ -1,6 +1,5 @@
 //! The process in the middle. Its script has every step of a shared queue, and waits for no timer.
 
-use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 use std::{mem, thread};
@@ -49,7 +48,7 @@ pub fn relay(owner: Link) {
             let owner = child.take().unwrap();
             mem::forget(fork(move |_| assert!(!has_packet(&owner))));
             // From here on, a receive that empties the queue also silences its bell.
-            inward.as_fd();
+            inward.poll_fd().unwrap();
         }
     }
     hook::end_script();
