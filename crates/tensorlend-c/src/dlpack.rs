@@ -1,45 +1,48 @@
 //! Tensors to and from DLPack.
 
-use tensorlend::dlpack::dlpark::ffi::{DLManagedTensor, DLManagedTensorVersioned};
-use tensorlend::dlpack::dlpark::{Managed, ManagedTensorBase};
+use std::ptr::{self, NonNull};
+
+use tensorlend::dlpack::{DLManagedTensor, DLManagedTensorVersioned};
 use tensorlend::{Sharing, Tensor, dlpack, storage};
 
 use crate::arguments::place;
 use crate::devices::register_backends;
-use crate::handle::{get_mut, make};
+use crate::handle::{get_mut, give};
 use crate::status::{Failure, call, tl_status};
 use crate::tensor::tl_tensor;
 
-unsafe fn export<M: ManagedTensorBase>(
+unsafe fn export<M>(
     tensor: *mut tl_tensor,
     out: *mut *mut M,
-    convert: fn(&Tensor) -> storage::Result<Managed<M>>,
+    convert: fn(&Tensor) -> storage::Result<NonNull<M>>,
 ) -> tl_status {
     // SAFETY: the caller vouches for both pointers.
     call(|| unsafe {
-        let out = place(out, "out")?.write(std::ptr::null_mut());
+        let out = place(out, "out")?.write(ptr::null_mut());
         let tensor = get_mut(tensor)?;
         // Sharing is for good, so a tensor that cannot be exported is refused first.
         tensor.check_address()?;
-        *out = convert(tensor.share(Sharing::Writable)?)?.into_raw();
+        *out = convert(tensor.share(Sharing::Writable)?)?.as_ptr();
         Ok(())
     })
 }
 
-unsafe fn import<M: ManagedTensorBase + 'static>(
+unsafe fn import<M>(
     managed: *mut M,
     out: *mut *mut tl_tensor,
+    convert: unsafe fn(NonNull<M>) -> storage::Result<Tensor>,
 ) -> tl_status {
     // SAFETY: the caller gives up a valid descriptor, and vouches for its elements and for `out`.
-    unsafe {
-        // The descriptor is owned before anything can fail, so that its deleter always runs.
-        let managed = Managed::from_raw(managed);
-        make(out, || {
-            let managed = managed.map_err(|error| Failure::invalid("DLPack tensor", error))?;
-            register_backends()?;
-            Ok(dlpack::import(managed)?.into())
-        })
-    }
+    call(|| unsafe {
+        // Other failures are reported after the conversion, so that the deleter always runs.
+        let out = place(out, "out").map(|out| out.write(ptr::null_mut()));
+        let registered = register_backends();
+        let null = || Failure::invalid("DLPack tensor", "it is NULL");
+        let tensor = convert(NonNull::new(managed).ok_or_else(null)?);
+        let out = registered.and(out)?;
+        *out = give(tensor?.into());
+        Ok(())
+    })
 }
 
 /// Describes a tensor for another library, with no copy. The descriptor is a hold of its own, until
@@ -63,7 +66,7 @@ pub unsafe extern "C" fn tl_tensor_from_dlpack(
     out: *mut *mut tl_tensor,
 ) -> tl_status {
     // SAFETY: the caller keeps the header's rules.
-    unsafe { import(managed, out) }
+    unsafe { import(managed, out, dlpack::import) }
 }
 
 /// tl_tensor_to_dlpack for DLPack before 1.0, which has no read-only mark. A frozen tensor is
@@ -84,5 +87,5 @@ pub unsafe extern "C" fn tl_tensor_from_legacy_dlpack(
     out: *mut *mut tl_tensor,
 ) -> tl_status {
     // SAFETY: the caller keeps the header's rules.
-    unsafe { import(managed, out) }
+    unsafe { import(managed, out, dlpack::import_legacy) }
 }

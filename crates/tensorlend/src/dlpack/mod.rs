@@ -4,7 +4,7 @@
 //! use tensorlend::{Pool, Tensor, dlpack};
 //!
 //! let tensor = Tensor::from_slice(&Pool::host(), &[1.0f32, 2.0], &[2])?;
-//! // `into_raw` gives the `DLManagedTensorVersioned *` that other libraries take.
+//! // `exported.cast()` is the same pointer with another library's type.
 //! let exported = dlpack::export(&tensor)?;
 //!
 //! // SAFETY: `export` made the descriptor.
@@ -23,9 +23,9 @@ mod exposure;
 mod layout;
 mod naming;
 
-pub use dlpark;
-use dlpark::ffi::{DLManagedTensor, DLManagedTensorVersioned};
-use dlpark::{DlpackFlags, Managed, ManagedTensorBase};
+use std::ptr::NonNull;
+
+use dlpark::{DlpackFlags, Managed, ManagedTensorBase, ffi};
 use storage_core::{Error, Pool, Result, Sharing, Stream, Tensor};
 
 /// The steps of the conversion, for the Python package, which puts its own between them.
@@ -37,28 +37,44 @@ pub mod internal {
     pub use super::naming::{backend_of, declared_type, from_dl_device, to_dl_device};
 }
 
-/// Describes `tensor`, and holds its storage until the consumer calls the deleter. A frozen tensor
-/// is marked read-only.
-pub fn export(tensor: &Tensor) -> Result<Managed<DLManagedTensorVersioned>> {
+/// The struct of this name in `dlpack.h`. It is opaque here, so that this crate's API depends on no
+/// binding of DLPack. Cast the pointer to the type that your library uses.
+#[derive(Debug)]
+#[repr(C)]
+pub struct DLManagedTensorVersioned([u8; 0]);
+
+/// Like [`DLManagedTensorVersioned`], for DLPack before 1.0.
+#[derive(Debug)]
+#[repr(C)]
+pub struct DLManagedTensor([u8; 0]);
+
+/// Describes `tensor`, and holds its storage until the descriptor's deleter is called. So give the
+/// descriptor to a consumer, or back to [`import`]. A frozen tensor is marked read-only.
+pub fn export(tensor: &Tensor) -> Result<NonNull<DLManagedTensorVersioned>> {
     let is_frozen = tensor.storage().sharing() == Sharing::Frozen;
-    export_as(tensor, if is_frozen { DlpackFlags::READ_ONLY } else { DlpackFlags::empty() })
+    let flags = if is_frozen { DlpackFlags::READ_ONLY } else { DlpackFlags::empty() };
+    export_as::<ffi::DLManagedTensorVersioned>(tensor, flags).map(NonNull::cast)
 }
 
 /// Like [`export`], for a consumer from before DLPack 1.0. That format has no read-only mark, so a
 /// frozen tensor is refused with [`Error::Frozen`].
-pub fn export_legacy(tensor: &Tensor) -> Result<Managed<DLManagedTensor>> {
+pub fn export_legacy(tensor: &Tensor) -> Result<NonNull<DLManagedTensor>> {
     match tensor.storage().sharing() {
-        Sharing::Writable => export_as(tensor, DlpackFlags::empty()),
+        Sharing::Writable => {
+            export_as::<ffi::DLManagedTensor>(tensor, DlpackFlags::empty()).map(NonNull::cast)
+        }
         _ => Err(Error::Frozen),
     }
 }
 
-fn export_as<M: ManagedTensorBase>(tensor: &Tensor, flags: DlpackFlags) -> Result<Managed<M>> {
+fn export_as<M: ManagedTensorBase>(tensor: &Tensor, flags: DlpackFlags) -> Result<NonNull<M>> {
     tensor.storage().record_stream(Stream::DEFAULT);
-    descriptor::describe(tensor, flags, None)
+    let managed = descriptor::describe::<M>(tensor, flags, None)?.into_raw();
+    // SAFETY: a `Managed` holds a pointer that is not null.
+    Ok(unsafe { NonNull::new_unchecked(managed) })
 }
 
-/// Takes over another library's tensor, in either of DLPack's formats.
+/// Takes over another library's tensor. Its deleter is called once, even if this fails.
 ///
 /// A view of memory that [`export`] gave out is a view of that storage again, and so is lent.
 /// Other host memory is private, and a send copies it. Other device memory is adopted, if its back
@@ -66,10 +82,29 @@ fn export_as<M: ManagedTensorBase>(tensor: &Tensor, flags: DlpackFlags) -> Resul
 ///
 /// # Safety
 ///
-/// The elements must be initialised and valid until the deleter runs, which may be on any thread.
-/// Nothing may write a tensor that is marked read-only.
-pub unsafe fn import<M: ManagedTensorBase + 'static>(managed: Managed<M>) -> Result<Tensor> {
+/// The descriptor must be the caller's to give. It and the elements must be initialised and valid
+/// until the deleter runs, which may be on any thread. Nothing may write a tensor that is marked
+/// read-only.
+pub unsafe fn import(managed: NonNull<DLManagedTensorVersioned>) -> Result<Tensor> {
+    // SAFETY: the caller vouches for the descriptor, and both types stand for one C struct.
+    unsafe { import_as::<ffi::DLManagedTensorVersioned>(managed.cast()) }
+}
+
+/// Like [`import`], for a producer from before DLPack 1.0.
+///
+/// # Safety
+///
+/// The caller must keep the rules of [`import`].
+pub unsafe fn import_legacy(managed: NonNull<DLManagedTensor>) -> Result<Tensor> {
+    // SAFETY: the caller vouches for the descriptor, and both types stand for one C struct.
+    unsafe { import_as::<ffi::DLManagedTensor>(managed.cast()) }
+}
+
+unsafe fn import_as<M: ManagedTensorBase + 'static>(managed: NonNull<M>) -> Result<Tensor> {
     let refuse = |reason: String| Error::invalid("DLPack tensor", reason);
+    // SAFETY: the caller gives up a valid descriptor.
+    let managed = unsafe { Managed::from_raw(managed.as_ptr()) };
+    let managed = managed.map_err(|error| refuse(error.to_string()))?;
     let view = managed.validate().map_err(|error| refuse(error.to_string()))?;
     let device = naming::from_dl_device(view.device(), naming::only_vendor())?;
     let layout = descriptor::layout_of(&view, managed.flags(), device).map_err(refuse)?;
