@@ -44,7 +44,7 @@ int main(int argc, char **argv) {
     tl_pool *pool;
     tl_tensor *total;
     tl_tensor_info info;
-    check(tl_pool_new("cpu", 0, &pool));
+    check(tl_pool_new("cpu", NULL, &pool));
     check(tl_tensor_new(pool, TL_FLOAT64, (int64_t[]){1}, 1, &total));
     check(tl_tensor_describe(total, &info));
     *(double *)info.data = 0;

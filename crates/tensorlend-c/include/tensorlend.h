@@ -20,7 +20,8 @@
 struct DLManagedTensor;
 struct DLManagedTensorVersioned;
 
-// The version of this header. Later versions only add functions and constants.
+// The version of this header. Later versions only add functions and constants, and give a meaning
+// to reserved fields.
 #define TL_API_VERSION 1
 
 // A timeout that never passes.
@@ -45,7 +46,8 @@ typedef struct tl_listener tl_listener;
 // received into or freed, and can be sent any number of times.
 typedef struct tl_message tl_message;
 
-// Settings that a call copies. Wherever a call takes them, NULL means the defaults.
+// Settings that a call copies. Wherever a call takes them, NULL means the defaults. A call ignores
+// those that do not concern it, so one handle can serve every call.
 typedef struct tl_options tl_options;
 
 // Allocates tensors that can be lent, and reuses the memory of those that nobody holds.
@@ -83,6 +85,8 @@ typedef struct {
     bool is_frozen;
     // Whether the elements lie in row-major order with no gaps.
     bool is_contiguous;
+    // These are zero. A later version may give them a meaning.
+    uint64_t reserved[4];
 } tl_tensor_info;
 
 // What tl_message_describe gives. `payload` is valid until the message changes.
@@ -93,12 +97,14 @@ typedef struct {
     // In a received message, how many of the tensors the sender had to copy.
     size_t copied_count;
     uint32_t kind;
+    // These are zero. A later version may give them a meaning.
+    uint64_t reserved[4];
 } tl_message_info;
 
 // The type of a dict's value.
 typedef int32_t tl_type;
 
-// What tl_options_set sets.
+// What tl_options_set or tl_options_set_string sets.
 typedef int32_t tl_option;
 
 // Plain bytes that stand for a message. Any carrier may take the first `len` to another process.
@@ -213,7 +219,7 @@ typedef struct {
 // How many bytes of tensors the peer may hold before a send waits. The default is no limit.
 #define TL_OPTION_BYTE_CAPACITY 2
 
-// The longest that a call spins before it sleeps, in microseconds. The default is 50.
+// The longest that a call spins before it sleeps, in microseconds. With 0 it never spins.
 #define TL_OPTION_SPIN_US 3
 
 // With 1, a call fails where it would copy a tensor.
@@ -224,6 +230,19 @@ typedef struct {
 
 // A user id to admit beside this process's own. Set it once for each user.
 #define TL_OPTION_ALLOW_USER 6
+
+// With 1, every user that can reach the socket is admitted.
+#define TL_OPTION_ALLOW_ANY_USER 7
+
+// A string: the folder for an exporter's socket, so that its tokens work in every container that
+// shares the folder. The default is the environment's TENSORLEND_TOKEN_DIR, or else no folder.
+#define TL_OPTION_TOKEN_FOLDER 8
+
+// The most bytes that a pool may take. The default is three quarters of the device's memory.
+#define TL_OPTION_BUDGET 9
+
+// A string: a pool's name in `tensorlend ps`, of 1 to 64 bytes.
+#define TL_OPTION_POOL_NAME 10
 
 #ifdef __cplusplus
 extern "C" {
@@ -242,9 +261,9 @@ tl_status tl_free(void *handle);
 // Loads a device's plug-in, a library written against tensorlend_plugin.h, and runs its code.
 tl_status tl_load_plugin(const char *path);
 
-// Makes a pool on a device such as "cpu" or "cuda:0". `budget` is the most bytes that the pool
-// may take, or 0 for the device's default. Tensors outlive their pool.
-tl_status tl_pool_new(const char *device, size_t budget, tl_pool **out);
+// Makes a pool on a device such as "cpu" or "cuda:0". Its options are TL_OPTION_BUDGET and
+// TL_OPTION_POOL_NAME. Tensors outlive their pool.
+tl_status tl_pool_new(const char *device, const tl_options *options, tl_pool **out);
 
 // Allocates a contiguous tensor, whose bytes are whatever the pool's memory last held.
 //
@@ -362,8 +381,11 @@ tl_status tl_dict_key_at(const tl_message *message,
 // Makes the default options.
 tl_status tl_options_new(tl_options **out);
 
-// Sets one option.
+// Sets an option whose value is a number.
 tl_status tl_options_set(tl_options *options, tl_option option, int64_t value);
+
+// Sets an option whose value is a string, and copies the string.
+tl_status tl_options_set_string(tl_options *options, tl_option option, const char *value);
 
 // Listens at a socket's path, and takes it over from a listener that has died.
 tl_status tl_listen(const char *path, const tl_options *options, tl_listener **out);
@@ -427,18 +449,29 @@ tl_status tl_subscriber_missed(const tl_subscriber *subscriber, uint64_t *out);
 // Makes a token for a message. This process holds the tensors until the token has been redeemed
 // `uses` times, or for `ttl_ms`. A `uses` of 0 and a `ttl_ms` of TL_FOREVER lift those limits.
 // `copies` is as for tl_send.
+//
+// Calls with equal options share one socket and its threads, which last as long as the process.
 tl_status tl_token_export(const tl_message *message,
                           uint64_t uses,
                           int64_t ttl_ms,
+                          const tl_options *options,
                           tl_token *out,
                           size_t *copies);
 
 // Empties `message`, and takes one use of a token to fill it. The timeout bounds the wait for the
 // exporter's answer.
-tl_status tl_token_redeem(const void *token, size_t len, int64_t timeout_ms, tl_message *message);
+tl_status tl_token_redeem(const void *token,
+                          size_t len,
+                          const tl_options *options,
+                          int64_t timeout_ms,
+                          tl_message *message);
 
 // Ends a token, in whichever process it was exported. `had_use_left` may be NULL.
-tl_status tl_token_revoke(const void *token, size_t len, int64_t timeout_ms, bool *had_use_left);
+tl_status tl_token_revoke(const void *token,
+                          size_t len,
+                          const tl_options *options,
+                          int64_t timeout_ms,
+                          bool *had_use_left);
 
 // Empties `weights`, and fills it with a dict of the frozen tensors of the `tensorlend serve` at a
 // path. The timeout bounds the wait for the server to appear and to answer. `copies` is as for

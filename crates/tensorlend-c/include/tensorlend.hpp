@@ -61,10 +61,28 @@ private:
     std::unique_ptr<T, Free> handle_;
 };
 
+class Options : public Handle<tl_options> {
+public:
+    Options() : Handle(tl_options_new) {}
+    Options &set(tl_option option, int64_t value) & {
+        check(tl_options_set(get(), option, value));
+        return *this;
+    }
+    Options &set_string(tl_option option, const std::string &value) & {
+        check(tl_options_set_string(get(), option, value.c_str()));
+        return *this;
+    }
+    // A temporary is returned by value, since a reference to it would dangle.
+    Options set(tl_option option, int64_t value) && { return std::move(set(option, value)); }
+    Options set_string(tl_option option, const std::string &value) && {
+        return std::move(set_string(option, value));
+    }
+};
+
 class Pool : public Handle<tl_pool> {
 public:
-    explicit Pool(const std::string &device = "cpu", size_t budget = 0)
-        : Handle(tl_pool_new, device.c_str(), budget) {}
+    explicit Pool(const std::string &device = "cpu", const Options &options = {})
+        : Handle(tl_pool_new, device.c_str(), options.get()) {}
 };
 
 class Tensor : public Handle<tl_tensor> {
@@ -150,17 +168,6 @@ private:
     }
 };
 
-class Options : public Handle<tl_options> {
-public:
-    Options() : Handle(tl_options_new) {}
-    Options &set(tl_option option, int64_t value) & {
-        check(tl_options_set(get(), option, value));
-        return *this;
-    }
-    // A temporary is returned by value, since a reference to it would dangle.
-    Options set(tl_option option, int64_t value) && { return std::move(set(option, value)); }
-};
-
 // `send` and `publish` return the number of tensors that had to be copied.
 class Connection : public Handle<tl_connection> {
 public:
@@ -223,20 +230,23 @@ public:
 
 // A token is bytes, not text.
 inline std::string export_token(const Message &message, uint64_t uses = 1, int64_t ttl_ms = 60000,
-                                size_t *copies = nullptr) {
+                                const Options &options = {}, size_t *copies = nullptr) {
     tl_token token;
-    check(tl_token_export(message.get(), uses, ttl_ms, &token, copies));
+    check(tl_token_export(message.get(), uses, ttl_ms, options.get(), &token, copies));
     return std::string(token.bytes, token.bytes + token.len);
 }
 
-inline Message redeem(std::string_view token, int64_t timeout_ms = TL_FOREVER) {
+inline Message redeem(std::string_view token, const Options &options = {},
+                      int64_t timeout_ms = TL_FOREVER) {
     Message message;
-    check(tl_token_redeem(token.data(), token.size(), timeout_ms, message.get()));
+    check(tl_token_redeem(token.data(), token.size(), options.get(), timeout_ms, message.get()));
     return message;
 }
 
-inline bool revoke(std::string_view token, int64_t timeout_ms = TL_FOREVER) {
-    return detail::result<bool>(tl_token_revoke, token.data(), token.size(), timeout_ms);
+inline bool revoke(std::string_view token, const Options &options = {},
+                   int64_t timeout_ms = TL_FOREVER) {
+    return detail::result<bool>(tl_token_revoke, token.data(), token.size(), options.get(),
+                                timeout_ms);
 }
 
 inline Message attach(const std::string &path, const Options &options = {},

@@ -28,7 +28,9 @@ pub unsafe extern "C" fn tl_listen(
     out: *mut *mut tl_listener,
 ) -> tl_status {
     // SAFETY: the caller keeps the header's rules.
-    unsafe { make(out, || Ok(tl_listener(or_defaults(options)?.channel.listen(path_at(path)?)?))) }
+    unsafe {
+        make(out, || Ok(tl_listener(or_defaults(options)?.channel().listen(path_at(path)?)?)))
+    }
 }
 
 /// Waits for the next client. The connection has the listener's options.
@@ -56,7 +58,7 @@ pub unsafe extern "C" fn tl_connect(
     // SAFETY: the caller keeps the header's rules.
     unsafe {
         make(out, || {
-            let options = or_defaults(options)?.channel;
+            let options = or_defaults(options)?.channel();
             Ok(tl_connection(options.connect_timeout(path_at(path)?, duration(timeout_ms))?))
         })
     }
@@ -75,7 +77,7 @@ pub unsafe extern "C" fn tl_pair(
         let cleared = [(one, "one"), (other, "other")]
             .map(|(out, name)| place(out, name).map(|out| _ = out.write(ptr::null_mut())));
         cleared.into_iter().collect::<Result<(), _>>()?;
-        let ends = or_defaults(options)?.channel.pair()?;
+        let ends = or_defaults(options)?.channel().pair()?;
         one.write(give(tl_connection(ends.0)));
         other.write(give(tl_connection(ends.1)));
         Ok(())

@@ -8,6 +8,7 @@ use tensorlend::{Pool, privateuse};
 
 use crate::arguments::{path_at, terminated, without_nul};
 use crate::handle::make;
+use crate::options::{or_defaults, tl_options};
 use crate::status::{Result, call, tl_status};
 
 /// Allocates tensors that can be lent, and reuses the memory of those that nobody holds.
@@ -35,20 +36,20 @@ pub unsafe extern "C" fn tl_load_plugin(path: *const c_char) -> tl_status {
     })
 }
 
-/// Makes a pool on a device such as "cpu" or "cuda:0". `budget` is the most bytes that the pool
-/// may take, or 0 for the device's default. Tensors outlive their pool.
+/// Makes a pool on a device such as "cpu" or "cuda:0". Its options are TL_OPTION_BUDGET and
+/// TL_OPTION_POOL_NAME. Tensors outlive their pool.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tl_pool_new(
     device: *const c_char,
-    budget: usize,
+    options: *const tl_options,
     out: *mut *mut tl_pool,
 ) -> tl_status {
     // SAFETY: the caller keeps the header's rules.
     unsafe {
         make(out, || {
-            register_backends()?;
-            let builder = Pool::builder(without_nul(terminated(device, "device")?).parse()?);
-            Ok(tl_pool(if budget == 0 { builder } else { builder.budget(budget) }.build()?))
+            let options = or_defaults(options)?;
+            let device = without_nul(terminated(device, "device")?).parse()?;
+            Ok(tl_pool(options.pool(device).build()?))
         })
     }
 }

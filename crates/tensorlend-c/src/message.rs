@@ -35,6 +35,8 @@ pub struct tl_message_info {
     /// In a received message, how many of the tensors the sender had to copy.
     pub copied_count: usize,
     pub kind: u32,
+    /// These are zero. A later version may give them a meaning.
+    pub reserved: [u64; 4],
 }
 
 impl tl_message {
@@ -139,6 +141,7 @@ pub unsafe extern "C" fn tl_message_describe(
             tensor_count: message.tensors.len(),
             copied_count: message.copied.len(),
             kind: message.kind.0,
+            reserved: [0; _],
         });
         Ok(())
     })

@@ -26,11 +26,13 @@ pub unsafe extern "C" fn tl_attach(
     call(|| unsafe {
         let (path, weights) = (path_at(path)?.to_owned(), get_mut(weights)?);
         weights.clear();
-        let tl_options { channel, is_strict } = or_defaults(options)?;
-        let attached =
-            Attacher::new().options(channel).timeout(duration(timeout_ms)).attach(path)?;
+        let options = or_defaults(options)?;
+        let attached = Attacher::new()
+            .options(options.channel())
+            .timeout(duration(timeout_ms))
+            .attach(path)?;
         match attached.copy_reason {
-            Some(reason) if is_strict => return Err(Failure::new(TL_COPY_REFUSED, reason)),
+            Some(reason) if options.is_strict => return Err(Failure::new(TL_COPY_REFUSED, reason)),
             Some(reason) => set_text(&reason),
             None => {}
         }

@@ -9,7 +9,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use tensorlend::channel::Error as ChannelError;
 use tensorlend::storage::Error as CoreError;
 
-/// The version of this header. Later versions only add functions and constants.
+/// The version of this header. Later versions only add functions and constants, and give a meaning
+/// to reserved fields.
 pub const TL_API_VERSION: u32 = 1;
 
 /// TL_OK or a failure. A later version may add failures.

@@ -49,6 +49,8 @@ pub struct tl_tensor_info {
     pub is_frozen: bool,
     /// Whether the elements lie in row-major order with no gaps.
     pub is_contiguous: bool,
+    /// These are zero. A later version may give them a meaning.
+    pub reserved: [u64; 4],
 }
 
 /// Evaluates `$body` on the tensor's storage, which has the same methods in either state.
@@ -166,6 +168,7 @@ impl tl_tensor {
             dtype: self.dtype.code().into(),
             is_frozen,
             is_contiguous,
+            reserved: [0; _],
         })
     }
 

@@ -28,7 +28,7 @@ pub unsafe extern "C" fn tl_publisher_new(
     // SAFETY: the caller keeps the header's rules.
     unsafe {
         make(out, || {
-            Ok(tl_publisher(or_defaults(options)?.channel.publisher(path_at(path)?, keep)?))
+            Ok(tl_publisher(or_defaults(options)?.channel().publisher(path_at(path)?, keep)?))
         })
     }
 }
@@ -56,7 +56,7 @@ pub unsafe extern "C" fn tl_subscriber_new(
 ) -> tl_status {
     // SAFETY: the caller keeps the header's rules.
     unsafe {
-        make(out, || Ok(tl_subscriber(or_defaults(options)?.channel.subscriber(path_at(path)?)?)))
+        make(out, || Ok(tl_subscriber(or_defaults(options)?.channel().subscriber(path_at(path)?)?)))
     }
 }
 

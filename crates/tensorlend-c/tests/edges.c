@@ -1,9 +1,12 @@
 // Cases that the stored client of version 1 lacks. It runs beside npu.so, from addressless_npu.c.
 
 #include <assert.h>
+#include <glob.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "../include/tensorlend.h"
@@ -56,7 +59,7 @@ static void an_empty_shape_is_refused_at_once_or_never(void) {
     tl_pool *pool;
     tl_tensor *tensor;
     int refused = 0;
-    OK(tl_pool_new("cpu", 0, &pool));
+    OK(tl_pool_new("cpu", NULL, &pool));
     for (int shift = 0; shift < 16; shift++) {
         for (tl_dtype dtype = 0; dtype <= TL_FLOAT4_E2M1FN; dtype++) {
             int64_t shape[] = {0, INT64_MAX >> shift};
@@ -78,7 +81,7 @@ static void a_refused_export_leaves_a_tensor_new(void) {
     tl_tensor *tensor;
     struct DLManagedTensorVersioned *managed;
     OK(tl_load_plugin("./npu.so"));
-    OK(tl_pool_new("npu:0", 0, &pool));
+    OK(tl_pool_new("npu:0", NULL, &pool));
     OK(tl_tensor_new(pool, TL_UINT8, (int64_t[]){4}, 1, &tensor));
     assert(tl_tensor_to_dlpack(tensor, &managed) == TL_DEVICE);
     assert(strstr(tl_last_error(), "npu:0 has no addresses"));
@@ -104,7 +107,52 @@ static void a_key_with_a_nul_is_not_given_as_a_shorter_key(void) {
     OK(tl_free(message));
 }
 
+// The child exports, and the parent redeems.
+static void equal_options_share_an_exporter_that_outlives_them(void) {
+    tl_connection *here, *there;
+    tl_message *message;
+    tl_message_info info;
+    tl_token token;
+    OK(tl_message_new(&message));
+    OK(tl_pair(NULL, &here, &there));
+    assert(mkdir("tokens", 0700) == 0);
+    pid_t child = fork();
+    if (child == 0) {
+        OK(tl_free(here));
+        for (int turn = 0; turn < 2; turn++) {
+            tl_options *options;
+            OK(tl_options_new(&options));
+            OK(tl_options_set_string(options, TL_OPTION_TOKEN_FOLDER, "tokens"));
+            OK(tl_options_set(options, TL_OPTION_ALLOW_ANY_USER, 1));
+            OK(tl_message_set_payload(message, 300, "", 0));
+            OK(tl_token_export(message, 1, TL_FOREVER, options, &token, NULL));
+            OK(tl_free(options));
+        }
+        OK(tl_message_set_payload(message, TL_KIND_RAW, token.bytes, token.len));
+        OK(tl_send(there, message, LONG, NULL));
+        _exit(tl_recv(there, LONG, message) != TL_CLOSED);
+    }
+    OK(tl_free(there));
+    OK(tl_recv(here, LONG, message));
+    OK(tl_message_describe(message, &info));
+    OK(tl_token_redeem(info.payload, info.payload_len, NULL, LONG, message));
+    OK(tl_message_describe(message, &info));
+    assert(info.kind == 300);
+
+    glob_t sockets;
+    struct stat file;
+    assert(glob("tokens/*", 0, NULL, &sockets) == 0 && sockets.gl_pathc == 1);
+    assert(stat(sockets.gl_pathv[0], &file) == 0 && (file.st_mode & S_IWOTH));
+    globfree(&sockets);
+    int status;
+    OK(tl_free(here));
+    assert(waitpid(child, &status, 0) == child && status == 0);
+    OK(tl_free(message));
+}
+
 int main(void) {
+    // AddressSanitizer's allocator may be locked in a child, so this forks before any thread exists.
+    equal_options_share_an_exporter_that_outlives_them();
     a_key_with_a_nul_is_not_given_as_a_shorter_key();
     closing_a_listener_ends_every_accept();
     a_closed_listener_gives_up_its_path_and_its_waiting_clients();

@@ -91,8 +91,15 @@ static void tensors(void) {
     }
 
     tl_pool *small;
-    FAILS(tl_pool_new("abacus:0", 0, &small), TL_DEVICE);
-    OK(tl_pool_new("cpu", 4 << 20, &small));
+    tl_options *options;
+    FAILS(tl_pool_new("abacus:0", NULL, &small), TL_DEVICE);
+    OK(tl_options_new(&options));
+    OK(tl_options_set(options, TL_OPTION_BUDGET, 4 << 20));
+    OK(tl_options_set_string(options, TL_OPTION_POOL_NAME, "two\nlines"));
+    INVALID(tl_pool_new("cpu", options, &small));
+    OK(tl_options_set_string(options, TL_OPTION_POOL_NAME, "small"));
+    OK(tl_pool_new("cpu", options, &small));
+    OK(tl_free(options));
     for (int turn = 0; turn < 3; turn++) {
         OK(tl_tensor_new(small, TL_UINT8, (int64_t[]){3 << 20}, 1, &tensor));
         OK(tl_message_add_tensor(sent, tensor));
@@ -208,6 +215,9 @@ static void connections(void) {
     OK(tl_options_new(&options));
     INVALID(tl_options_set(options, 1000, 1));
     INVALID(tl_options_set(options, TL_OPTION_CAPACITY, 0));
+    INVALID(tl_options_set(options, TL_OPTION_POOL_NAME, 1));
+    INVALID(tl_options_set_string(options, TL_OPTION_CAPACITY, "2"));
+    INVALID(tl_options_set_string(options, TL_OPTION_TOKEN_FOLDER, NULL));
     OK(tl_options_set(options, TL_OPTION_CAPACITY, 2));
     OK(tl_options_set(options, TL_OPTION_STRICT, 1));
     OK(tl_options_set(options, TL_OPTION_INTERRUPTIBLE, 1));
@@ -285,15 +295,18 @@ static void tokens(void) {
     tl_token token;
     bool had_use_left;
     fill_sent(host);
-    OK(tl_token_export(sent, 1, LONG, &token, NULL));
-    FAILS(tl_token_redeem(token.bytes, token.len - 1, LONG, got), TL_BAD_TOKEN);
-    OK(tl_token_redeem(token.bytes, token.len, LONG, got));
+    OK(tl_token_export(sent, 1, LONG, NULL, &token, NULL));
+    FAILS(tl_token_redeem(token.bytes, token.len - 1, NULL, LONG, got), TL_BAD_TOKEN);
+    OK(tl_token_redeem(token.bytes, token.len, NULL, LONG, got));
     expect_matrix_in_got("cpu");
-    FAILS(tl_token_redeem(token.bytes, token.len, LONG, got), TL_BAD_TOKEN);
-    OK(tl_token_export(sent, 0, TL_FOREVER, &token, NULL));
-    for (int turn = 0; turn < 3; turn++) OK(tl_token_redeem(token.bytes, token.len, LONG, got));
-    EXPECT(tl_token_revoke(token.bytes, token.len, LONG, &had_use_left) == TL_OK && had_use_left);
-    FAILS(tl_token_redeem(token.bytes, token.len, LONG, got), TL_BAD_TOKEN);
+    FAILS(tl_token_redeem(token.bytes, token.len, NULL, LONG, got), TL_BAD_TOKEN);
+    OK(tl_token_export(sent, 0, TL_FOREVER, NULL, &token, NULL));
+    for (int turn = 0; turn < 3; turn++) {
+        OK(tl_token_redeem(token.bytes, token.len, NULL, LONG, got));
+    }
+    OK(tl_token_revoke(token.bytes, token.len, NULL, LONG, &had_use_left));
+    EXPECT(had_use_left);
+    FAILS(tl_token_redeem(token.bytes, token.len, NULL, LONG, got), TL_BAD_TOKEN);
 }
 
 static void attaching(void) {
@@ -312,7 +325,7 @@ static void a_device(void) {
     size_t copies = 1;
     FAILS(tl_load_plugin("./absent.so"), TL_DEVICE);
     OK(tl_load_plugin("./npu.so"));
-    OK(tl_pool_new("npu:0", 0, &pool));
+    OK(tl_pool_new("npu:0", NULL, &pool));
     tl_tensor *tensor = matrix(pool);
     OK(tl_tensor_record_stream(tensor, NULL));
     OK(tl_free(tensor));
@@ -346,6 +359,7 @@ static void bad_handles(void *bad) {
     INVALID(tl_dict_get_int(bad, "n", out));
     INVALID(tl_dict_len(bad, out));
     INVALID(tl_options_set(bad, TL_OPTION_STRICT, 1));
+    INVALID(tl_options_set_string(bad, TL_OPTION_POOL_NAME, "name"));
     INVALID(tl_accept(bad, 0, out));
     INVALID(tl_send(bad, sent, 0, NULL));
     INVALID(tl_recv(bad, 0, got));
@@ -354,8 +368,8 @@ static void bad_handles(void *bad) {
     INVALID(tl_publish(bad, sent, NULL));
     INVALID(tl_subscriber_recv(bad, 0, got));
     INVALID(tl_subscriber_missed(bad, out));
-    INVALID(tl_token_export(bad, 1, 1, out, NULL));
-    INVALID(tl_token_redeem("", 0, 0, bad));
+    INVALID(tl_token_export(bad, 1, 1, NULL, out, NULL));
+    INVALID(tl_token_redeem("", 0, NULL, 0, bad));
     INVALID(tl_attach("model.sock", NULL, 0, bad, NULL));
 }
 
@@ -367,20 +381,21 @@ static void bad_arguments(void) {
     bad_handles(&no_handle);
     INVALID(tl_free(&no_handle));
     OK(tl_free(NULL));
-    INVALID(tl_pool_new(NULL, 0, out));
-    INVALID(tl_pool_new("cpu", 0, NULL));
+    INVALID(tl_pool_new(NULL, NULL, out));
+    INVALID(tl_pool_new("cpu", NULL, NULL));
     INVALID(tl_listen(NULL, NULL, out));
     INVALID(tl_listen("end.sock", (void *)host, out));
+    INVALID(tl_token_export(sent, 1, 1, (void *)host, &(tl_token){0}, NULL));
     INVALID(tl_pair(NULL, NULL, out));
     INVALID(tl_dict_get_int(sent, NULL, out));
     INVALID(tl_dict_len(sent, NULL));
-    INVALID(tl_token_redeem(NULL, 1, 0, got));
+    INVALID(tl_token_redeem(NULL, 1, NULL, 0, got));
 }
 
 int main(void) {
     signal(SIGPIPE, SIG_DFL);
     EXPECT(tl_api_version() >= TL_API_VERSION && !*tl_last_error());
-    OK(tl_pool_new("cpu", 0, &host));
+    OK(tl_pool_new("cpu", NULL, &host));
     OK(tl_message_new(&sent));
     OK(tl_message_new(&got));
     // AddressSanitizer's allocator may be locked in a child, so this forks before any thread exists.

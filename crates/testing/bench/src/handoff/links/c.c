@@ -26,7 +26,7 @@ const char *link_open(const char *path, bool listens, int64_t spin_us, int64_t t
         TRY(tl_connect(path, options, timeout_ms, &connection));
     }
     tl_free(options);
-    TRY(tl_pool_new("cpu", 0, &pool));
+    TRY(tl_pool_new("cpu", NULL, &pool));
     TRY(tl_message_new(&message));
     TRY(tl_message_new(&empty));
     return NULL;
