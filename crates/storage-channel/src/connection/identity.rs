@@ -74,7 +74,7 @@ impl Endpoint {
         self.check_owner()?;
         if self.identity.peer.get().is_none() {
             // An error is either final and recorded, or comes again at the next `recv`.
-            let _ = storage_os::lock(&self.inbound).read_packets(self, Thread::Own);
+            let _ = storage_os::lock(&self.inbound).read_and_follow_up(self, Thread::Own);
         }
         Ok(self.identity.peer.get().copied().flatten())
     }

@@ -183,7 +183,7 @@ impl Inbound {
 
     /// Handles every packet in the socket. A packet whose error may pass stays there.
     #[cold]
-    pub fn read_packets(&mut self, endpoint: &Endpoint, thread: Thread) -> Result<()> {
+    fn read_packets(&mut self, endpoint: &Endpoint, thread: Thread) -> Result<()> {
         let socket = endpoint.socket.fd()?;
         if !endpoint.learn_peer(socket)? {
             return Ok(());
@@ -387,8 +387,14 @@ impl Inbound {
     /// The receiving side's maintenance. Returns false if a packet has to wait.
     pub fn maintain(&mut self, endpoint: &Endpoint, thread: Thread) -> bool {
         // An error is either final and recorded, or comes again at the next `recv`.
-        let must_retry = self.read_packets(endpoint, thread).is_err() && !endpoint.has_fault();
-        let is_stuck = must_retry && endpoint.in_ring.get().is_none();
+        self.read_and_follow_up(endpoint, thread).is_ok() || endpoint.has_fault()
+    }
+
+    /// Handles the packets, and then does what they call for. Whoever reads packets outside a
+    /// receive must do both, since the I/O thread hears nothing of those that have been read.
+    pub fn read_and_follow_up(&mut self, endpoint: &Endpoint, thread: Thread) -> Result<()> {
+        let read = self.read_packets(endpoint, thread);
+        let is_stuck = read.is_err() && !endpoint.has_fault() && endpoint.in_ring.get().is_none();
         if let Some(ring) = endpoint.in_ring.get().filter(|_| endpoint.is_subscriber()) {
             self.skip_taken_back(endpoint, ring.get());
         }
@@ -407,7 +413,7 @@ impl Inbound {
         if is_stuck || self.is_ready(endpoint) {
             endpoint.press_doorbell();
         }
-        !must_retry
+        read
     }
 }
 

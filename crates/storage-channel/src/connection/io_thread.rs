@@ -84,34 +84,48 @@ impl Watch {
     }
 }
 
-#[cfg(all(test, feature = "tokio", not(loom)))]
+/// epoll reports nothing of a packet that another thread has read first.
+#[cfg(all(test, not(loom)))]
 mod tests {
-    use std::time::Duration;
-
-    use tokio::time::sleep;
-
     use super::*;
-    use crate::{AsyncConnection, Message, Options};
+    use crate::{Connection, Message};
 
-    /// epoll reports nothing of a packet that another thread has read first.
+    /// From now on, callers' threads always read the packets of `end` first.
+    fn hide_from_io_thread(end: &Connection) {
+        let endpoint = &end.halves().unwrap().0.endpoint;
+        let mut registry = lock(&IoThread::get().unwrap().registry);
+        registry.endpoints.retain(|_, it| !it.ptr_eq(&endpoint.this));
+    }
+
     #[test]
+    fn a_peer_hears_of_a_closed_receiver_whichever_thread_reads_its_hello() {
+        let (here, there) = crate::pair().unwrap();
+        hide_from_io_thread(&here);
+        let (sender, _) = here.split().unwrap();
+        there.send(&Message::default()).unwrap();
+        sender.peer().unwrap();
+        assert!(matches!(there.send(&Message::default()), Err(Error::Closed)));
+    }
+
+    #[test]
+    #[cfg(feature = "tokio")]
     fn a_task_hears_of_room_whichever_thread_reads_the_packet() {
-        let (here, there) = Options::new().capacity(1).pair().unwrap();
+        use std::time::Duration;
+
+        let (here, there) = crate::Options::new().capacity(1).pair().unwrap();
         let (short, long) = (Duration::from_millis(100), Duration::from_secs(20));
         there.try_recv().unwrap();
         here.wait_for_peer(long).unwrap();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         runtime.block_on(async {
-            let (here, message) = (AsyncConnection::new(here).unwrap(), Message::default());
-            let endpoint = &here.get_ref().halves().unwrap().0.endpoint;
-            let io_thread = IoThread::get().unwrap();
-            lock(&io_thread.registry).endpoints.retain(|_, it| !it.ptr_eq(&endpoint.this));
+            let (here, message) = (crate::AsyncConnection::new(here).unwrap(), Message::default());
+            hide_from_io_thread(here.get_ref());
             here.send(&message).await.unwrap();
             let read_the_packet = async {
-                sleep(short).await;
+                tokio::time::sleep(short).await;
                 there.recv().unwrap();
                 here.get_ref().wait_for_peer(long).unwrap();
-                sleep(long).await;
+                tokio::time::sleep(long).await;
             };
             // The timer comes first, so that it does not give the send another look.
             tokio::select! {

@@ -161,7 +161,7 @@ impl Receiver {
         let (endpoint, mut wait) = (&self.endpoint, LongWait::default());
         loop {
             let (wakeups, is_over) = (endpoint.wakeups.load(Acquire), endpoint.is_input_over());
-            lock(&endpoint.inbound).read_packets(endpoint, Thread::Own)?;
+            lock(&endpoint.inbound).read_and_follow_up(endpoint, Thread::Own)?;
             if is_over || endpoint.in_ring.get().is_some() {
                 return Ok(true);
             }

@@ -149,7 +149,7 @@ impl Sender {
         if !matches!(error, Error::Closed) {
             return error;
         }
-        let _ = lock(&self.endpoint.inbound).read_packets(&self.endpoint, Thread::Own);
+        let _ = lock(&self.endpoint.inbound).read_and_follow_up(&self.endpoint, Thread::Own);
         self.endpoint.last_error()
     }
 
