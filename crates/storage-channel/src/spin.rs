@@ -113,10 +113,11 @@ impl Spinner {
                 (0..self.pauses_per_look).for_each(|_| spin_loop());
             }
             let spun = since.get_or_insert_with(Instant::now).elapsed();
-            if spun >= record.longest {
-                record.note_failure();
-            }
             if spun >= record.longest.min(left) {
+                // A very short timeout says nothing about the peer.
+                if spun >= self.usual.longest {
+                    record.note_failure();
+                }
                 return false;
             }
         }
@@ -157,6 +158,17 @@ mod tests {
         let start = Instant::now();
         assert!(spinner.spin(Duration::MAX, || start.elapsed() > Duration::from_millis(1)));
         assert!(!spinner.spin(Duration::MAX, || true), "a wake counts for one wait");
+    }
+
+    #[test]
+    fn a_timeout_between_the_two_limits_counts_as_a_failure() {
+        let spinner = Spinner::new(SpinLimits { usual: BRIEF, after_wake: Duration::MAX });
+        for _ in 0..100 {
+            note_wake();
+            spinner.spin(BRIEF, || false);
+        }
+        note_wake();
+        assert!(!spinner.spin(BRIEF, || true));
     }
 
     #[test]
