@@ -62,6 +62,10 @@ pub(crate) unsafe fn or_defaults(options: *const tl_options) -> Result<tl_option
 }
 
 impl tl_options {
+    pub(crate) fn without_pool_settings(self) -> Self {
+        Self { budget: None, pool_name: None, ..self }
+    }
+
     /// The options for an end, an exporter or a redeemer.
     pub(crate) fn channel(&self) -> Options {
         let all = Options::new().strict(self.is_strict).interruptible(self.is_interruptible);

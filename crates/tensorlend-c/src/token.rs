@@ -35,7 +35,7 @@ struct Tokens {
 unsafe fn tokens(options: *const tl_options) -> Result<&'static Tokens> {
     static ALL: PerProcess<Mutex<Vec<&'static Tokens>>> = PerProcess::new();
     // SAFETY: the caller vouches for the handle.
-    let options = unsafe { or_defaults(options) }?;
+    let options = unsafe { or_defaults(options) }?.without_pool_settings();
     let mut all = lock(ALL.get_or_init(Mutex::default));
     if let Some(known) = all.iter().find(|it| it.options == options) {
         return Ok(known);

@@ -124,6 +124,7 @@ static void equal_options_share_an_exporter_that_outlives_them(void) {
             OK(tl_options_new(&options));
             OK(tl_options_set_string(options, TL_OPTION_TOKEN_FOLDER, "tokens"));
             OK(tl_options_set(options, TL_OPTION_ALLOW_ANY_USER, 1));
+            OK(tl_options_set(options, TL_OPTION_BUDGET, 1 << (20 + turn)));
             OK(tl_message_set_payload(message, 300, "", 0));
             OK(tl_token_export(message, 1, TL_FOREVER, options, &token, NULL));
             OK(tl_free(options));
