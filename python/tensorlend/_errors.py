@@ -47,10 +47,11 @@ class PeerError(Error):
 class TokenError(Error, LookupError, ValueError):
     """A token cannot be redeemed, and `fault` says why."""
 
-    fault: str
+    fault: str = ""
     """One of spent, expired, revoked, forgotten, forged, damaged, orphaned and undelivered.
 
-    A later release may add others.
+    A later release may add others. It is empty in an error that was rebuilt from its text, as a
+    DataLoader rebuilds a worker's.
     """
 
 

@@ -52,6 +52,10 @@ def fault_of(token):
     return pickle.loads(pickle.dumps(caught.value)).fault
 
 
+def test_a_token_error_that_a_loader_rebuilt_from_its_text_has_a_fault_to_read():
+    assert tl.TokenError("Caught TokenError in DataLoader worker process 0").fault == ""
+
+
 def redeem_when_back(token):
     """A use that a failed call had reserved comes back once the exporter has seen that."""
     redeemed = []
