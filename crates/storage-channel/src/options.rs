@@ -72,7 +72,7 @@ impl Options {
     }
 
     /// The longest that a blocking call spins before it sleeps. The default is 50 µs, or
-    /// 250 µs if the thread has just had to wake a peer. Spinning is skipped for a while after it
+    /// 1 ms if the thread has just had to wake a peer. Spinning is skipped for a while after it
     /// has failed, so a shared core is not wasted on it.
     pub fn spin(mut self, longest: Duration) -> Self {
         self.spin = SpinLimits::at_most(longest);
