@@ -32,7 +32,7 @@ CASES = [
     "WithProcessesTestQueue",
     "WithProcessesTestSubclassingProcess",
 ]
-# These must fail. docs/reference/python.md lists the differences.
+# These must fail. docs/reference/multiprocessing.md lists the differences.
 DELIBERATE = [
     # An item that cannot be pickled raises in `put`.
     "test_queue_feeder_donot_stop_onexc",

@@ -71,9 +71,9 @@ impl Options {
         self
     }
 
-    /// The longest that a blocking call spins before it sleeps. The default is 50 µs, or
-    /// 1 ms if the thread has just had to wake a peer. Spinning is skipped for a while after it
-    /// has failed, so a shared core is not wasted on it.
+    /// The longest that a blocking call spins before it sleeps. By default that is 50 µs, and a
+    /// thread that has just had to wake a peer goes on for up to 1 ms, yielding to other threads.
+    /// Spinning is skipped for a while after it has failed, so a shared core is not wasted on it.
     pub fn spin(mut self, longest: Duration) -> Self {
         self.spin = SpinLimits::at_most(longest);
         self
