@@ -23,6 +23,9 @@ use crate::{Error, Result};
 const RECENT_SCANS: u8 = 4;
 /// An allocation checks this many of `long_lent` when `recently_lent` gave it nothing.
 const LONG_LENT_BATCH: usize = 32;
+/// Each batch that frees nothing halves the next, up to this often, since holders that keep
+/// everything would otherwise cost each allocation a whole batch of cache misses.
+const MOST_HALVINGS: u8 = 4;
 /// Faulting in this many fresh bytes costs far more than checking one lent span.
 const BYTES_PER_CHECK: usize = 256;
 
@@ -76,6 +79,7 @@ pub(super) struct Allocator {
     /// `long_lent`, so that idle holders do not slow down busy ones.
     recently_lent: Vec<(Span, u8)>,
     long_lent: VecDeque<Span>,
+    batch_halvings: u8,
     live_bytes: usize,
     allocations: u64,
     tick: u64,
@@ -113,7 +117,11 @@ impl Allocator {
         }
         self.check_recently_lent();
         self.free_lists.of_size(size).pop().or_else(|| {
-            self.check_long_lent(LONG_LENT_BATCH, false);
+            let lent = self.long_lent.len();
+            self.check_long_lent(LONG_LENT_BATCH >> self.batch_halvings, false);
+            let was_in_vain = lent > LONG_LENT_BATCH && self.long_lent.len() == lent;
+            self.batch_halvings =
+                if was_in_vain { MOST_HALVINGS.min(self.batch_halvings + 1) } else { 0 };
             self.free_lists.of_size(size).pop()
         })
     }
