@@ -17,8 +17,10 @@ const BARS: &[(&str, &str)] = &[
     ("checkpoint load, filled, warm", "Loading GPT-2, warm"),
     ("Python Queue, filled 4 KiB", "Python Queue, 4 KiB"),
     ("Python connection, filled 4 KiB", "Python connection, 4 KiB"),
-    ("Python DataLoader, filled images", "DataLoader, images"),
-    ("Python DataLoader, filled dicts", "DataLoader, dicts"),
+    ("Python pipeline, filled with JPEG images", "Loader, real JPEGs"),
+    ("Python pipeline, filled with tokenised text", "Loader, real text"),
+    ("Python DataLoader, filled images", "Loader, ready-made images"),
+    ("Python DataLoader, filled dicts", "Loader, ready-made dicts"),
 ];
 
 const LEFT: f64 = 190.0;
