@@ -1,7 +1,9 @@
 """`python -m tensorlend run`."""
 
 import argparse
+import errno
 import os
+import shutil
 import signal
 import sys
 from collections.abc import Sequence
@@ -29,5 +31,8 @@ def run(arguments: Sequence[str]) -> int:
     try:
         os.execvp(command[0], command)
     except OSError as error:
-        print(f"tensorlend: cannot run {command[0]}: {error.strerror}", file=sys.stderr)
-        return 127 if isinstance(error, FileNotFoundError) else 126
+        # `execvp` reports a closed folder on the path, which `su` often leaves there, as a refusal.
+        is_missing = os.sep not in command[0] and not shutil.which(command[0], os.F_OK)
+        code = errno.ENOENT if is_missing else error.errno or errno.EIO
+        print(f"tensorlend: cannot run {command[0]}: {os.strerror(code)}", file=sys.stderr)
+        return 127 if code == errno.ENOENT else 126

@@ -77,3 +77,12 @@ def test_an_interpreter_without_the_package_warns_and_goes_on():
 def test_the_command_has_its_own_arguments_signals_and_status(command, status, words):
     done = run(*RUN, *command, check=False)
     assert done.returncode == status and words in done.stderr
+
+
+def test_a_closed_folder_on_the_path_does_not_make_a_missing_command_a_forbidden_one(tmp_path):
+    (tmp_path / "closed").mkdir(mode=0)
+    (tmp_path / "text").touch()
+    env = os.environ | {"PATH": f"{tmp_path}/closed:{tmp_path}"}
+    missing, text = (run(*RUN, name, check=False, env=env) for name in ("absent", "text"))
+    assert missing.returncode == 127 and "No such file" in missing.stderr
+    assert text.returncode == 126 and "Permission denied" in text.stderr
