@@ -165,4 +165,4 @@ def test_a_token_gives_its_tensors_to_each_redeemer():
         to_second.send_bytes(token)
     with pytest.raises(tl.TokenError) as refusal:
         tl.redeem(token)
-    assert refusal.value.reason == "spent"
+    assert refusal.value.fault == "spent"
