@@ -10,6 +10,7 @@ use anyhow::Result;
 use crate::c_sdk;
 use crate::python::{self, Environment, Package};
 use crate::runner::execute;
+use crate::system::install_once;
 use crate::workspace::{BENCH, Workspace};
 
 /// Sets up a benchmark outside `crates/testing/bench`, and returns its command. The command is run
@@ -69,12 +70,11 @@ fn python_benchmark(workspace: &Workspace) -> Result<Command> {
 fn benchmark_packages(workspace: &Workspace) -> Result<PathBuf> {
     let list = workspace.root().join("python/requirements/benchmark.txt");
     let (wanted, site) = (fs::read(&list)?, python::cache()?.join("benchmark"));
-    let stamp = site.join("tensorlend-requirements.txt");
-    if fs::read(&stamp).ok().as_ref() != Some(&wanted) {
+    let install = || {
         let _ = fs::remove_dir_all(&site);
         let mut pip = Environment::newest(workspace)?.command(workspace, "pip install --quiet");
-        execute(pip.args(["--no-deps", "--target"]).arg(&site).arg("-r").arg(list))?;
-        fs::write(stamp, wanted)?;
-    }
+        execute(pip.args(["--no-deps", "--target"]).arg(&site).arg("-r").arg(list))
+    };
+    install_once(&site, python::STAMP, &wanted, || true, install)?;
     Ok(site)
 }

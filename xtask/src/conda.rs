@@ -1,7 +1,6 @@
 //! Tools from conda-forge, kept in the user's cache.
 
 use std::ffi::OsStr;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -9,19 +8,15 @@ use anyhow::{Context, Result};
 
 use crate::python::cache;
 use crate::runner::execute;
-use crate::system::{Needs, lock};
+use crate::system::{Needs, install_once, lock};
 
 /// Returns the cached environment `name`, and first installs it if needed. `words` are the
 /// arguments for `micromamba create`.
 pub fn environment(name: &str, words: &[&str]) -> Result<PathBuf> {
     let directory = cache()?.with_file_name(name);
-    let _turn = lock(&directory)?;
-    let (stamp, wanted) = (directory.join("tensorlend-packages.txt"), words.join("\n"));
-    if fs::read_to_string(&stamp).ok().as_ref() != Some(&wanted) {
-        install(&directory, words)
-            .with_context(|| Needs(format!("micromamba and a network, to install {name}")))?;
-        fs::write(stamp, wanted)?;
-    }
+    let needs = || Needs(format!("micromamba and a network, to install {name}"));
+    let (wanted, create) = (words.join("\n"), || install(&directory, words).with_context(needs));
+    install_once(&directory, "tensorlend-packages.txt", wanted.as_bytes(), || true, create)?;
     Ok(directory)
 }
 

@@ -13,9 +13,12 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result};
 
 use crate::runner::execute;
-use crate::system::{Needs, UNPACKED, lock, runs, succeeds};
+use crate::system::{Needs, UNPACKED, install_once, runs, succeeds};
 use crate::workspace::Workspace;
 use crate::{conda, wheels};
+
+/// The file in which a folder of packages keeps the requirements that it was installed from.
+pub const STAMP: &str = "tensorlend-requirements.txt";
 
 /// The minor versions of Python 3 for which an environment's packages have wheels.
 type Versions = RangeInclusive<u32>;
@@ -56,13 +59,10 @@ impl Environment {
     ) -> Result<Self> {
         let list = workspace.root().join(format!("python/requirements/{name}.txt"));
         let (wanted, directory) = (fs::read(&list)?, cache()?.join(name));
-        let _turn = lock(&directory)?;
-        let stamp = directory.join("tensorlend-requirements.txt");
-        if fs::read(&stamp).ok().as_ref() != Some(&wanted) || !runs(directory.join("bin/python")) {
-            install(&directory, &list)
-                .with_context(|| format!("setting up the {name} environment"))?;
-            fs::write(stamp, wanted)?;
-        }
+        let has_python = || runs(directory.join("bin/python"));
+        install_once(&directory, STAMP, &wanted, has_python, || {
+            install(&directory, &list).with_context(|| format!("setting up the {name} environment"))
+        })?;
         Ok(Self(directory))
     }
 

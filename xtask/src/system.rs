@@ -1,6 +1,6 @@
 //! What the tests need of the machine, and the error for what it lacks.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -49,4 +49,21 @@ pub fn lock(folder: &Path) -> Result<File> {
     let file = File::create(folder.with_added_extension("lock"))?;
     file.lock()?;
     Ok(file)
+}
+
+/// Calls `install` for `folder`, unless the file `stamp` in it says that `wanted` has been installed
+/// there, and the folder `is_intact`.
+pub fn install_once(
+    folder: &Path,
+    stamp: &str,
+    wanted: &[u8],
+    is_intact: impl FnOnce() -> bool,
+    install: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let (_turn, stamp) = (lock(folder)?, folder.join(stamp));
+    if fs::read(&stamp).ok().as_deref() != Some(wanted) || !is_intact() {
+        install()?;
+        fs::write(stamp, wanted)?;
+    }
+    Ok(())
 }
