@@ -53,7 +53,7 @@ struct Record {
 impl Record {
     const MOST_DOUBLINGS: u32 = 9;
     /// Waits that come closer together than this may be slow only because they sleep. Each then
-    /// counts for one skip in `MICROS_PER_SKIP`, so that such a state ends within 8 ms.
+    /// counts for one skip in `MICROS_PER_SKIP`, so that such a state ends within 16 ms.
     const RAPID_MICROS: u64 = 250;
     const MICROS_PER_SKIP: u64 = 16;
 
