@@ -24,6 +24,7 @@ tests![
     a_publisher_keeps_descriptors_for_itself,
     a_refusal_is_no_missed_message_and_is_not_sought_again,
     messages_that_a_publisher_leaves_unwritten_count_as_missed,
+    unwritten_messages_count_while_an_earlier_one_is_unread,
     a_socket_that_was_full_of_old_news_holds_nothing_up,
     publishers_that_end_without_a_message_push_none_out,
     closing_ends_the_work_for_stopped_subscribers,
@@ -215,6 +216,35 @@ fn messages_that_a_publisher_leaves_unwritten_count_as_missed() {
         stopped.say("count");
         stopped.join();
     }
+}
+
+fn unwritten_messages_count_while_an_earlier_one_is_unread() {
+    let mut source = start(|parent| {
+        let (publisher, pool) = (publisher(4), faulty::pool());
+        parent.say("joined");
+        parent.on("publish", || {
+            publish(&publisher, &note("written"));
+            // These wait for a route, which a stopped subscriber cannot agree to.
+            (1..4).for_each(|number| publish(&publisher, &on_device(&pool, KIB, number)));
+        });
+        parent.linger();
+    });
+    let mut stopped = start(|parent| {
+        let subscriber = joined();
+        parent.say("joined");
+        parent.expect("count");
+        eventually("the publisher has gone", || subscriber.publisher().is_none());
+        assert_eq!(subscriber.missed(), 3);
+        assert_eq!(subscriber.try_recv().unwrap().unwrap().payload, b"written");
+        assert!(subscriber.try_recv().unwrap().is_none());
+        assert_eq!(subscriber.missed(), 3);
+    });
+    stopped.stop();
+    source.ask("publish");
+    source.kill();
+    stopped.resume();
+    stopped.say("count");
+    stopped.join();
 }
 
 fn publishers_that_end_without_a_message_push_none_out() {

@@ -4,6 +4,7 @@ mod cleanup;
 mod exporting;
 mod footprint;
 mod forking;
+mod missed_count;
 mod publishing;
 mod queue_ends;
 mod queueing;

@@ -9,6 +9,7 @@ use storage_os::lock;
 use tensorlend::Subscriber;
 use tensorlend::channel::Error;
 
+use super::missed_count::{MissedCount, Reading};
 use super::{Shared, Worker};
 use crate::WORKERS;
 use crate::board::{Activity, Board};
@@ -17,11 +18,11 @@ use crate::plant::Fault;
 
 const MOST_SUBSCRIBERS: usize = 2;
 
-/// A message that was received, with the count of missed ones just before and just after.
+/// A message that was received, and how many were missed before it.
 #[derive(Clone, Copy, Debug)]
 struct Arrival {
     label: Label,
-    missed: [u64; 2],
+    missed: MissedCount,
 }
 
 struct Reader {
@@ -92,12 +93,6 @@ impl Reader {
     /// Receives and checks one message. Returns `None` if there is none, or the end is closed.
     fn receive(&self, shared: &Shared, timeout: Duration) -> Result<Option<Label>> {
         let (board, plant) = (&shared.board, shared.settings.plant);
-        let missed = || match plant {
-            Some(Fault::ForgetMissed) => 0,
-            Some(Fault::InventMissed) => self.subscriber.missed() + 100 * board.now(),
-            _ => self.subscriber.missed(),
-        };
-        let before = missed();
         let mut message = match self.subscriber.recv_timeout(timeout) {
             Err(Error::Timeout | Error::Closed) => return Ok(None),
             outcome => outcome.context("receiving from a topic")?,
@@ -105,41 +100,46 @@ impl Reader {
         if plant == Some(Fault::GarbleTopic) {
             message.payload.push(0);
         }
-        let missed = [before, missed()];
         let (label, items) = unpack(message, &board.totals).context("from a topic")?;
         shared.held().extend(items);
-        let (next, mut last) = (Arrival { label, missed }, lock(&self.last));
-        if let Some(last) = if plant == Some(Fault::RepeatTopic) { Some(next) } else { *last } {
-            self.check_gap(board, last, next)?;
-        }
-        *last = Some(next);
+        let (reading, mut last) = (self.reading(shared, label), lock(&self.last));
+        let first = Arrival { label, missed: MissedCount::UNKNOWN };
+        let missed = match if plant == Some(Fault::RepeatTopic) { Some(first) } else { *last } {
+            Some(last) => check_gap(board, last, label, reading)?,
+            None => first.missed.after_restart(0, reading)?,
+        };
+        *last = Some(Arrival { label, missed });
         board.totals.topics.received.add(1);
         Ok(Some(label))
     }
 
-    /// Checks that the messages between two arrivals, and no others, were counted as missed.
-    fn check_gap(&self, board: &Board, last: Arrival, next: Arrival) -> Result<()> {
-        let (from, to) = (last.label, next.label);
-        let is_in_order = (from.row, from.position) < (to.row, to.position);
-        ensure!(is_in_order, "a wrong order in a topic: {to:?} came after {from:?}");
-        let end = match from.row == to.row {
-            true => to.position,
-            false => board.publishers.rows()[from.row].published.get(),
+    /// The board is read after the count, so that it shows every message that the count includes.
+    fn reading(&self, shared: &Shared, received: Label) -> Reading {
+        let missed = match shared.settings.plant {
+            Some(Fault::ForgetMissed) => 0,
+            Some(Fault::InventMissed) => self.subscriber.missed() + 100 * shared.board.now(),
+            _ => self.subscriber.missed(),
         };
-        let gap = end.saturating_sub(from.position + 1);
-        let most = next.missed[1].checked_sub(last.missed[0]);
-        ensure!(most >= Some(gap), "a lost message: {gap} went by between {last:?} and {next:?}");
-        // Once there is a later publisher, the count may include messages of that one.
-        let is_current = board.publisher_of(self.rank).is_some_and(|(row, _)| row == from.row);
-        let least = next.missed[0].saturating_sub(last.missed[1]);
-        ensure!(
-            least <= gap || !is_current,
-            "a wrong count of missed messages: {gap} went by between {last:?} and {next:?}"
-        );
-        board.totals.topics.missed.add(gap);
-        board.totals.topics.restarts.add((from.row != to.row).into());
-        Ok(())
+        // A publisher that was killed inside `publish` has one message more than its record says.
+        let unrecorded = u64::from(self.subscriber.publisher().is_none());
+        let current = shared.board.publisher_of(self.rank).filter(|it| it.0 == received.row);
+        let end = current.map(|(_, record)| record.published.get() + unrecorded);
+        Reading { missed, later: end.map(|end| end.saturating_sub(received.position + 1)) }
     }
+}
+
+/// Checks that the messages between `last` and `to`, and no others, were counted as missed.
+fn check_gap(board: &Board, last: Arrival, to: Label, reading: Reading) -> Result<MissedCount> {
+    let (from, is_restart) = (last.label, last.label.row != to.row);
+    let is_in_order = (from.row, from.position) < (to.row, to.position);
+    ensure!(is_in_order, "a wrong order in a topic: {to:?} came after {from:?}");
+    let end =
+        if is_restart { board.publishers.rows()[from.row].published.get() } else { to.position };
+    let gap = end.saturating_sub(from.position + 1);
+    board.totals.topics.missed.add(gap);
+    board.totals.topics.restarts.add(is_restart.into());
+    let check = if is_restart { MissedCount::after_restart } else { MissedCount::after_gap };
+    check(last.missed, gap, reading).with_context(|| format!("between {from:?} and {to:?}"))
 }
 
 impl Subscribing {
