@@ -178,7 +178,10 @@ impl Inbound {
             return Err(error);
         }
         let worker = self.decoder.worker.as_ref().filter(|_| start & HAS_DEVICE_PART != 0);
-        Ok(worker.map_or(Ok(()), |worker| worker.catch_up(packets))?)
+        worker.map_or(Ok(()), |worker| worker.catch_up(packets))?;
+        // Packets and uploads are skipped once another thread has closed the receiver. The record
+        // may then name what is missing, through no fault of the peer.
+        if endpoint.receiver_closed.load(Acquire) { Err(endpoint.last_error()) } else { Ok(()) }
     }
 
     /// Handles every packet in the socket. A packet whose error may pass stays there.

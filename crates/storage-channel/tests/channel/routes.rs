@@ -17,6 +17,7 @@ tests![
     a_connection_lends_again_after_the_receivers_driver_refused_a_probe,
     a_route_that_is_always_refused_is_probed_ever_more_rarely,
     a_slow_import_delays_neither_the_news_of_another_peers_death_nor_a_fork,
+    closing_a_receiver_during_an_import_blames_nobody_and_spares_the_sender,
     a_panic_at_the_sender_is_an_error_that_names_the_back_end,
     a_panic_at_the_receiver_is_an_error_that_names_the_back_end,
     try_send_by_staged_copy_does_not_wait_for_a_stopped_peer,
@@ -112,6 +113,39 @@ fn a_slow_import_delays_neither_the_news_of_another_peers_death_nor_a_fork() {
     fork(|_| ()).join();
     STALLS_IMPORTS.store(false, SeqCst);
     faulty::assert_on_device(&next(&slow).tensors[0], 2);
+}
+
+fn closing_a_receiver_during_an_import_blames_nobody_and_spares_the_sender() {
+    let _pool = faulty::pool();
+    let (mut lender, end) = peer(|parent| {
+        let (end, pool) = (take_end(&parent), faulty::pool());
+        lend(&end, &faulty::tensor(&pool, KIB, 1).into());
+        let in_new_segments = [4, 16].map(|size| faulty::tensor(&pool, size * MIB, size));
+        parent.on("send", || lend(&end, &Message::new("", in_new_segments.clone())));
+        assert_eq!(next(&end).payload, b"still open");
+    });
+    drop(next(&end));
+    let (sender, receiver) = end.split().unwrap();
+
+    // The background thread backs off from an import that fails, and so leaves it to the receive.
+    faulty::IMPORTS_LACK_MEMORY.store(true, SeqCst);
+    lender.ask("send");
+    thread::sleep(SHORT);
+    STALLS_IMPORTS.store(true, SeqCst);
+    faulty::IMPORTS_LACK_MEMORY.store(false, SeqCst);
+    thread::scope(|scope| {
+        scope.spawn(|| match receiver.recv_timeout(LONG) {
+            Ok(_) | Err(Error::Closed) => {}
+            Err(error) => panic!("{error}"),
+        });
+        thread::sleep(SHORT);
+        scope.spawn(|| receiver.close());
+        // The end counts as closed at once, though `close` waits for the import.
+        thread::sleep(SHORT);
+        STALLS_IMPORTS.store(false, SeqCst);
+    });
+    sender.send(&note("still open")).unwrap();
+    lender.join();
 }
 
 #[track_caller]
