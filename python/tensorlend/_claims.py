@@ -90,8 +90,7 @@ class Claim:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _beside(path: str) -> list[Claim]:
-    folder = os.path.dirname(path)
+def _in(folder: str) -> list[Claim]:
     try:
         names = os.listdir(folder)
     except OSError:
@@ -109,7 +108,7 @@ def resolve(path: str | os.PathLike[str]) -> str:
 def pending(path: str, *, sweeps: bool = False) -> list[Claim]:
     """List the claims to `path`. `sweeps` removes what killed writers have left in its folder."""
     found, target = [], _digest(os.path.basename(path))
-    for claim in _beside(path):
+    for claim in _in(os.path.dirname(path)):
         if claim.is_abandoned():
             if sweeps:
                 claim.remove()
@@ -123,6 +122,14 @@ def wait_for(claims: Iterable[Claim]) -> None:
     for claim in claims:
         while claim.is_being_written():
             time.sleep(0.01)
+
+
+def wait_to_load(path: str | os.PathLike[str]) -> None:
+    """Wait for the saves to `path`, to the file that it links to, and into it if it is a folder."""
+    wait_for(pending(resolve(path)))
+    if os.path.islink(path):
+        wait_for(pending(resolve(os.path.realpath(path))))
+    wait_for(claim for claim in _in(os.fsdecode(path)) if claim.is_pending)
 
 
 def next_for(path: str, writer_pid: int) -> Claim:

@@ -216,6 +216,27 @@ def test_an_interpreter_waits_at_exit_and_can_save_from_an_exit_handler(tmp_path
     assert done.stderr.count("did not save") == 1 and "absent/state" in done.stderr
 
 
+def test_a_view_is_saved_in_a_child_forked_after_openmp_ran_and_at_exit(tmp_path):
+    source = """
+        import atexit, multiprocessing, signal, torch
+        import tensorlend.torch as tlt
+
+        def save(name):
+            signal.alarm(60)
+            tlt.save_async(view, name).result()
+
+        torch.set_num_threads(2)
+        view = torch.arange(1 << 20).add(1)[::2]
+        worker = multiprocessing.get_context("fork").Process(target=save, args=["forked"])
+        worker.start(), worker.join()
+        assert worker.exitcode == 0
+        atexit.register(save, "at exit")
+    """
+    run(*python(source), cwd=tmp_path)
+    for name in ["forked", "at exit"]:
+        assert torch.equal(tlt.load_state(tmp_path / name), torch.arange(1, 1 << 20, 2))
+
+
 @isolated
 def test_ctrl_c_ends_the_wait_of_a_further_save_and_loses_nothing(path):
     tlt.save_async(state(1), path).result(TIMEOUT)

@@ -165,13 +165,15 @@ def test_two_orphaned_saves_finish_in_their_order(path):
     assert step_in(path) == 2
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "latest", "."])
 @isolated
-def test_a_load_waits_for_a_writer_that_is_at_work(path, tmp_path_factory):
+def test_a_load_waits_for_a_writer_that_is_at_work(name, tmp_path, tmp_path_factory):
+    (tmp_path / "latest").symlink_to(path := tmp_path / "model.safetensors")
     os.mkfifo(gate := tmp_path_factory.mktemp("gate") / "fifo")
     _background_saves._BOOT = f"open({str(gate)!r}).read(); {_background_saves._BOOT}"
     tlt.save_async(state(1), path)
     with concurrent.futures.ThreadPoolExecutor() as threads:
-        load = threads.submit(step_in, path)
+        load = threads.submit(step_in, tmp_path / name)
         assert not concurrent.futures.wait([load], 0.3).done
         gate.write_text("")
         assert load.result(TIMEOUT) == 1

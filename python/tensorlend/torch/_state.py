@@ -1,19 +1,19 @@
 """Checkpoints of a whole training state."""
 
 import functools
-from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any
 
 import torch
 
-from .. import _checkpoints, _claims, _native
+from .. import _checkpoints, _claims
 from .._background_saves import saves
 from .._checkpoints import Checkpoint, Path, Progress
-from .._native import Pool, Tensor
+from .._native import Pool
 from .._reports import Transfer
 from . import _torch_files
 from ._checkpoints import as_torch, destination, load_safetensors
+from ._snapshots import snapshot
 from ._state_decoding import decode
 from ._state_encoding import encode
 from ._state_format import STRUCTURE_KEY
@@ -59,23 +59,7 @@ def save_async(state: object, path: Path) -> Future[None]:
         {'step': 9, 'bias': tensor([1., 1.])}
     """
     sources, metadata = encode(state)
-    return saves.start(_claims.resolve(path), metadata, functools.partial(_snapshot, sources))
-
-
-def _snapshot(sources: Mapping[str, object], pool: Pool) -> dict[str, Tensor]:
-    copies, plain = {}, {}
-    for name, source in sources.items():
-        if isinstance(source, torch.Tensor) and _is_torchs_to_copy(source):
-            copies[name] = pool.empty(source.shape, source.dtype)
-            _native.to_torch(copies[name]).copy_(source.detach())
-        else:
-            plain[name] = source
-    return copies | dict(zip(plain, _native.snapshot(list(plain.values()), pool), strict=True))
-
-
-def _is_torchs_to_copy(tensor: torch.Tensor) -> bool:
-    """torch gathers a view faster, and reaches its own memory on any device."""
-    return not tensor.is_contiguous() if tensor.is_cpu else _native.find(tensor) is None
+    return saves.start(_claims.resolve(path), metadata, functools.partial(snapshot, sources))
 
 
 def load_state(
@@ -98,7 +82,7 @@ def load_state(
         (3, True)
     """
     into = destination(device, pool, strict, progress)
-    _claims.wait_for(_claims.pending(_claims.resolve(path)))
+    _claims.wait_to_load(path)
     loaded = load_safetensors(path, into)
     if isinstance(loaded, Checkpoint):
         is_state = STRUCTURE_KEY in loaded.metadata
