@@ -4,12 +4,25 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
+use crate::capture::{self, Packet};
+
 pub fn path(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/compatibility/v1").join(name)
 }
 
 pub fn text(name: &str) -> String {
     fs::read_to_string(path(name)).unwrap()
+}
+
+/// Whether each test first stores what is written today, for a version that is not yet out.
+pub fn is_recording() -> bool {
+    env::var_os("TENSORLEND_TEST_RECORD").is_some()
+}
+
+pub fn record(name: &str, packets: &[Packet]) {
+    let mut text = String::new();
+    capture::to_text(packets, "", &mut text);
+    fs::write(path(name), text).unwrap();
 }
 
 /// The bytes in a file of token format version 1.

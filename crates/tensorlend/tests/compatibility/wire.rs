@@ -2,7 +2,7 @@
 //! old reader opens what is written today.
 
 use std::os::fd::AsFd;
-use std::{env, fs, thread};
+use std::thread;
 
 use rustix::net::{RecvFlags, recv};
 use tensorlend::channel::{Error, STAGED_ROUTE};
@@ -24,26 +24,21 @@ tests![
     a_queue_with_a_probe,
 ];
 
-/// With this variable set, each test first stores what is written today, for a version not yet out.
-const RECORD_VARIABLE: &str = "TENSORLEND_TEST_RECORD";
-
 const PROPOSE: u8 = 6;
 const ANSWER: u8 = 7;
 const PROBE: u8 = 8;
 
 /// Returns the packets that version 1 wrote in place of `today`.
 fn stored_like(name: &str, today: &[Packet]) -> Vec<Packet> {
-    if env::var_os(RECORD_VARIABLE).is_some() {
-        let mut text = String::new();
-        capture::to_text(today, "", &mut text);
-        fs::write(stored::path(name), text).unwrap();
+    if stored::is_recording() {
+        stored::record(name, today);
     }
     capture::from_text(&stored::text(name))
 }
 
 /// This avoids `assert_eq`, which would print a payload of a mebibyte.
 #[track_caller]
-fn assert_same(found: Vec<old::Message>, sent: &[Message]) {
+pub fn assert_same(found: Vec<old::Message>, sent: &[Message]) {
     assert_eq!(found.len(), sent.len());
     for (found, sent) in found.iter().zip(sent.iter().map(describe)) {
         assert_eq!(found.tensors, sent.tensors);
