@@ -42,6 +42,7 @@ mod shared_file;
 mod socket;
 mod socket_file;
 mod spin;
+mod takeover;
 mod token;
 mod topic;
 mod wait;

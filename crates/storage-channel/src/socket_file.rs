@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use storage_os::{Backoff, CloseOnFork, Generation, delay_fork, descriptor_path, failpoint};
 
-use crate::{Error, Result};
+use crate::{Error, Result, takeover};
 
 /// The mode that marks a file as about to be opened to other users. `bind` applies the umask, so
 /// that takes a second step, and a client that comes in between must not think itself shut out.
@@ -152,7 +152,7 @@ impl Address {
 
 /// Binds in place of a dead listener, or says why not.
 fn take_over(socket: BorrowedFd<'_>, path: &Path, address: &Address) -> Result<(), String> {
-    let _turn = lock_directory(path)?;
+    let _turn = takeover::lock(path)?;
     remove_if_dead(path)?;
     failpoint("dead socket file removed");
     net::bind(socket, &address.address).map_err(|cause| match cause {
@@ -194,29 +194,5 @@ pub(crate) fn remove_if_dead(path: &Path) -> Result<(), String> {
         Ok(()) | Err(Errno::PROTOTYPE | Errno::AGAIN) => Err("a live listener is there".into()),
         Err(Errno::NOENT) => Ok(()),
         Err(cause) => Err(cause.to_string()),
-    }
-}
-
-/// Locks the directory, so that two new listeners cannot remove each other's socket. A lock file
-/// would be left behind.
-fn lock_directory(path: &Path) -> Result<Option<DirectoryLock>, String> {
-    let Some(directory) = path.parent().and_then(|parent| File::open(parent).ok()) else {
-        return Ok(None);
-    };
-    let (deadline, mut pauses) = (Instant::now() + Duration::from_secs(2), Backoff::default());
-    while let Err(fs::TryLockError::WouldBlock) = directory.try_lock() {
-        if !pauses.sleep(Some(deadline)) {
-            return Err("another process keeps its directory locked".into());
-        }
-    }
-    Ok(Some(DirectoryLock(directory)))
-}
-
-/// Unlocks explicitly when dropped, since a forked child's copy of the descriptor would keep the lock.
-struct DirectoryLock(File);
-
-impl Drop for DirectoryLock {
-    fn drop(&mut self) {
-        let _ = self.0.unlock();
     }
 }

@@ -1,6 +1,7 @@
-//! A client of another user finds a listener's file before that has been opened to it.
+//! What clients and other listeners find while a listener is half made.
 
 use std::io::ErrorKind::{ConnectionRefused, PermissionDenied};
+use std::os::unix::net::UnixListener;
 use std::sync::OnceLock;
 use std::{fs, thread};
 
@@ -16,6 +17,8 @@ tests![
     another_user_waits_for_the_successor_of_one_that_died_half_made,
     a_listener_that_admits_no_other_user_is_not_waited_for,
     a_link_put_in_place_of_the_socket_is_not_followed,
+    a_listener_that_is_stopped_while_it_takes_over_holds_up_only_its_own_path,
+    a_takeover_by_the_first_release_is_waited_for,
 ];
 
 const LISTENER: u32 = 54_321;
@@ -101,4 +104,38 @@ fn a_link_put_in_place_of_the_socket_is_not_followed() {
     listener.say("go on");
     listener.expect("cannot listen at socket: another file has taken its place");
     assert_eq!(fs::metadata("private").unwrap().permissions(), before);
+}
+
+fn leave_dead_socket(path: &str) {
+    drop(UnixListener::bind(path).unwrap());
+}
+
+fn a_listener_that_is_stopped_while_it_takes_over_holds_up_only_its_own_path() {
+    [SOCKET, "other"].into_iter().for_each(leave_dead_socket);
+    let mut stopped = spawn(|test| {
+        static TEST: OnceLock<Link> = OnceLock::new();
+        TEST.get_or_init(|| test);
+        on_failpoint(|step| {
+            if let ("dead socket file removed", Some(test)) = (step, TEST.get()) {
+                test.say("removed");
+                test.linger();
+            }
+        });
+        tensorlend::listen(SOCKET).unwrap();
+    });
+    stopped.expect("removed");
+    tensorlend::listen("other").unwrap();
+    leave_dead_socket(SOCKET);
+    assert_fails!(tensorlend::listen(SOCKET), Error::CannotListen { .. }, "locked");
+    stopped.kill();
+    tensorlend::listen(SOCKET).unwrap();
+}
+
+fn a_takeover_by_the_first_release_is_waited_for() {
+    leave_dead_socket(SOCKET);
+    let directory = fs::File::open(".").unwrap();
+    directory.lock().unwrap();
+    assert_fails!(tensorlend::listen(SOCKET), Error::CannotListen { .. }, "locked");
+    drop(directory);
+    tensorlend::listen(SOCKET).unwrap();
 }
