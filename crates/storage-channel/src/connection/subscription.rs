@@ -83,7 +83,8 @@ impl Subscription {
         let Progress { records, cells } = claims.written();
         let written = records.wrapping_add(ring.record_len(cells).is_some().into());
         let unread = written.wrapping_sub(inbound.read.records).cast_signed().try_into();
-        let unwritten = if has_ended { claims.unwritten(written) } else { 0 };
+        let was_served = written > 0 || claims.has_joined();
+        let unwritten = if has_ended && was_served { claims.unwritten(written) } else { 0 };
         let missed = inbound.taken_back.saturating_add(claims.skipped()).saturating_add(unwritten);
         (if claims.is_refused() { 0 } else { unread.unwrap_or(0) }, missed)
     }

@@ -107,6 +107,7 @@ impl Delivery<'_> {
         let mut audience = lock(self.audience);
         audience.arriving.retain(|feed| !Arc::ptr_eq(feed, &self.feed));
         let (feed, first) = (self.feed.clone(), audience.history.oldest());
+        feed.set_due(Some(audience.history.published - first));
         let mut member = Member { feed, writer: Writer::WaitingThread, next: first, first };
         member.catch_up(&audience.history);
         audience.members.push(member);

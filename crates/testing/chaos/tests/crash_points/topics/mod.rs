@@ -7,9 +7,10 @@ mod subscriber;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use storage_os::failpoints::plant;
+use rustix::process::{Signal, getpid, kill_process};
+use storage_os::failpoints::{on_failpoint, plant};
 use tensorlend::{Message, Publisher, Subscriber};
-use test_support::{assert_filled, eventually};
+use test_support::{LONG, assert_filled, eventually, spawn};
 
 use crate::failpoints;
 use crate::hook::{Fate, Point};
@@ -21,6 +22,7 @@ test_support::tests![
     stops_of_a_publisher,
     kills_of_a_subscriber,
     stops_of_a_subscriber,
+    kept_messages_that_a_killed_publisher_had_yet_to_write_count_as_missed,
     reuse_too_early_is_caught,
 ];
 
@@ -63,6 +65,24 @@ fn kills_of_a_subscriber() {
 
 fn stops_of_a_subscriber() {
     try_everywhere(subscriber::interrupt, &failpoints::of_subscribers(), Fate::Stopped);
+}
+
+fn kept_messages_that_a_killed_publisher_had_yet_to_write_count_as_missed() {
+    let victim = spawn(|test| {
+        let publisher = publisher();
+        (0..KEEP).for_each(|it| drop(publisher.publish(&Message::new([it as u8], [])).unwrap()));
+        on_failpoint(|step| {
+            if step == "record published" {
+                kill_process(getpid(), Signal::KILL).unwrap();
+            }
+        });
+        test.say("subscribe");
+        test.linger()
+    });
+    victim.expect("subscribe");
+    let subscriber = options().subscriber(PATH).unwrap();
+    assert_eq!(subscriber.recv_timeout(LONG).unwrap().payload, [0]);
+    eventually("the other message is counted", || subscriber.missed() == KEEP as u64 - 1);
 }
 
 fn reuse_too_early_is_caught() {
