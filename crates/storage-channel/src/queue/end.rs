@@ -17,7 +17,7 @@ use super::extents::{self, Appender};
 use super::file::QueueFile;
 use super::lending::Lent;
 use super::records::RecordReader;
-use super::{LaneRef, bell, depot};
+use super::{LaneRef, bell, depot, tasks};
 use crate::Options;
 
 const SWEEP_SOON: Duration = Duration::from_millis(100);
@@ -131,7 +131,7 @@ impl End {
             let has_news = local.sweeps.swap(SCHEDULED, AcqRel) == WANTED;
             delay = if has_news { SWEEP_SOON } else { SWEEP_AT_LATEST.min(delay * 2) };
             if role == Role::Producer && bell::has_hung_up(bell.upgrade()?.as_fd()) {
-                lane.order.take_all();
+                tasks::abandon_unread(lane);
             }
             // Extents that were drained since the last sweep stay warm for one more.
             let is_unfinished =
@@ -146,7 +146,7 @@ impl End {
         if let Some(local) = self.local.get() {
             let lane = self.lane();
             if self.role == Role::Producer && self.is_alone() {
-                lane.order.take_all();
+                tasks::abandon_unread(lane);
             }
             local.sweep(lane, lane.order.head(), true);
         }

@@ -161,7 +161,8 @@ impl Order {
 
     /// Drops every unread message. No consumer may be left.
     pub fn take_all(&self) {
-        self.head.0.fetch_max(self.total(), Relaxed);
+        // Release: pairs with `head`.
+        self.head.0.fetch_max(self.total(), Release);
     }
 
     /// Asks for the bell to ring at the next message, and says whether the queue is still empty.

@@ -130,13 +130,15 @@ impl Producer {
 
     /// Waits until [`Consumer::task_done`](crate::Consumer::task_done) has been called for every
     /// message, other than those that a killed consumer had taken. Fails with [`Error::Timeout`]
-    /// after `timeout`, which may be `Duration::MAX`.
+    /// after `timeout`, which may be `Duration::MAX`, and with [`Error::Closed`] if no consumer is
+    /// left to finish the work.
     pub fn join(&self, timeout: Duration) -> Result<()> {
         let (lane, interruptible) = (self.end.lane(), self.end.options.interruptible);
         let member = lane.file.member()?;
-        let is_finished = || match tasks::are_finished(lane, member) {
-            true => Ok(true),
-            false => self.check_on_others().map(|()| false),
+        let is_finished = || {
+            // The last consumer may finish its tasks and then go, so the tasks are looked at last.
+            let others = self.check_on_others();
+            if tasks::are_finished(lane, member) { Ok(true) } else { others.map(|()| false) }
         };
         let has_ended =
             lane.task_ended.wait(&mut Deadline::new(timeout, interruptible), is_finished)?;

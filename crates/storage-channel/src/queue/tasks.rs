@@ -31,6 +31,15 @@ pub(super) fn leave(lane: LaneRef<'_>, row: &OpenTasks) {
     take_up_to(&lane.tasks_left, finished);
 }
 
+/// Drops the unread messages once no consumer is left. A task stays open in their place, so that
+/// `join` does not take the empty queue for a finished one.
+pub(super) fn abandon_unread(lane: LaneRef<'_>) {
+    if !lane.order.is_empty() {
+        lane.tasks_left.fetch_add(1, SeqCst);
+        lane.order.take_all();
+    }
+}
+
 /// Lowers `count` by `most` or to zero, and returns by how much.
 fn take_up_to(count: &Word, most: u64) -> u64 {
     let before = count.fetch_update(SeqCst, SeqCst, |now| Some(now.saturating_sub(most)));

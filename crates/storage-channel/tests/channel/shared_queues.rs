@@ -5,8 +5,10 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 use storage_channel::{Consumer, Error, Limit, Message, Options, Producer, shared_queue};
 use storage_core::{Error as CoreError, Pool};
 use test_support::census::{MemoryWatch, this_process};
@@ -26,6 +28,8 @@ tests![
     an_attached_file_is_closed_as_soon_as_its_receiver_closes_it,
     the_descriptor_is_readable_exactly_while_a_message_waits,
     join_waits_for_live_consumers_and_not_for_killed_ones,
+    join_never_succeeds_for_messages_that_no_consumer_is_left_to_read,
+    join_succeeds_though_the_last_consumer_ends_just_after_its_task,
     a_task_that_another_process_finishes_is_not_mistaken_for_a_killed_consumers,
     a_task_can_be_forgotten_after_another_process_has_finished_one_in_its_name,
     a_segment_is_freed_once_its_messages_are_read_though_others_are_unread,
@@ -271,6 +275,38 @@ fn join_waits_for_live_consumers_and_not_for_killed_ones() {
     idle.resume();
     idle.ask("finish");
     producer.join(LONG).unwrap();
+}
+
+fn join_never_succeeds_for_messages_that_no_consumer_is_left_to_read() {
+    for has_sent_again in [false, true] {
+        let (producer, consumer) = shared_queue(None).unwrap();
+        producer.send(&note("task")).unwrap();
+        drop(consumer);
+        if has_sent_again {
+            assert_fails!(producer.send(&note("late")), Error::Closed);
+        }
+        (0..2).for_each(|_| assert_fails!(producer.join(LONG), Error::Closed));
+    }
+}
+
+fn join_succeeds_though_the_last_consumer_ends_just_after_its_task() {
+    // On one core, the consumer does all of its work between two instructions of the producer.
+    let mut core = CpuSet::new();
+    core.set(sched_getcpu());
+    sched_setaffinity(None, &core).unwrap();
+    for _ in 0..100 {
+        let (producer, consumer) = shared_queue(None).unwrap();
+        producer.send(&note("task")).unwrap();
+        take(&consumer);
+        thread::scope(|scope| {
+            scope.spawn(move || {
+                thread::sleep(SHORT / 100);
+                consumer.task_done().unwrap();
+            });
+            let mut attempts = std::iter::repeat_with(|| producer.join(Duration::ZERO));
+            attempts.find(|it| !matches!(it, Err(Error::Timeout))).unwrap().unwrap();
+        });
+    }
 }
 
 fn a_task_that_another_process_finishes_is_not_mistaken_for_a_killed_consumers() {
