@@ -254,6 +254,8 @@ impl Listener {
         if self.is_closed.swap(true, SeqCst) {
             return;
         }
+        // No client may join the backlog after it has been emptied.
+        let _ = net::shutdown(socket, net::Shutdown::Both);
         let _ = (0..=BACKLOG).try_for_each(|_| {
             let _guard = delay_fork();
             net::accept_with(socket, SocketFlags::CLOEXEC).map(drop)

@@ -3,9 +3,12 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::sync::Barrier;
 use std::thread;
 use std::time::Duration;
 
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, RecvFlags, SocketAddrUnix, SocketType};
 use storage_channel::{Error, Listener, Options, connect, listen};
 use storage_core::Pool;
 use test_support::*;
@@ -23,6 +26,7 @@ tests![
     a_name_too_long_to_listen_on_is_not_waited_for,
     listening_needs_no_main_thread,
     clients_that_were_never_accepted_wake_when_the_listener_dies,
+    a_client_that_comes_while_the_listener_closes_is_not_left_waiting,
     another_user_is_refused_by_default_and_told_so,
     an_allowed_user_shares_and_forwards_without_a_copy,
     a_client_refuses_a_strangers_listener_unless_it_allows_that_user,
@@ -157,6 +161,27 @@ fn clients_that_were_never_accepted_wake_when_the_listener_dies() {
     server.kill();
     assert_ended(&end);
     assert_pinned(&pool, 0);
+}
+
+fn a_client_that_comes_while_the_listener_closes_is_not_left_waiting() {
+    let address = SocketAddrUnix::new("socket").unwrap();
+    let new_socket = || net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
+    for round in 0..2000 {
+        // A bare socket connects quickly enough to come between two calls of `close`.
+        let (listener, client, start) = (listen("socket").unwrap(), new_socket(), Barrier::new(2));
+        let is_connected = thread::scope(|scope| {
+            let connecting = scope.spawn(|| {
+                start.wait();
+                net::connect(&client, &address).is_ok()
+            });
+            start.wait();
+            (0..round % 200 * 10).for_each(|_| std::hint::spin_loop());
+            listener.close();
+            connecting.join().unwrap()
+        });
+        let heard = net::recv(&client, &mut [0], RecvFlags::DONTWAIT);
+        assert!(!is_connected || heard != Err(Errno::AGAIN), "it waits, in round {round}");
+    }
 }
 
 fn another_user_is_refused_by_default_and_told_so() {
