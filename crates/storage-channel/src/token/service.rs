@@ -106,15 +106,7 @@ impl Shared {
 
     fn accept(&self) -> Result<Weak<Client>> {
         let connection = self.listener.accept_timeout(Duration::ZERO)?;
-        let spare_from = Mutex::new(Instant::now() + GRACE);
-        let client = Arc::new(Client {
-            connection,
-            spare_from,
-            is_evicted: false.into(),
-            spin: self.spin,
-            for_request: Spinner::for_system_calls(SpinLimits::at_most(self.spin)),
-            for_confirmation: Spinner::for_system_calls(SpinLimits::at_most(self.spin)),
-        });
+        let client = Arc::new(Client::new(connection, self.spin));
         let (weak, table) = (Arc::downgrade(&client), self.table.clone());
         spawn(THREAD, move || while client.answer(&table).is_ok() {})?;
         Ok(weak)
@@ -127,17 +119,39 @@ fn evict_one(clients: &mut Vec<Weak<Client>>) -> bool {
         Some((*lock(&client.upgrade()?.spare_from), position))
     };
     let oldest = clients.iter().enumerate().filter_map(spare_from).min();
-    let Some((_, position)) = oldest.filter(|&(from, _)| from <= Instant::now()) else {
-        return false;
-    };
-    clients.swap_remove(position).upgrade().inspect(|client| client.evict());
-    true
+    let Some((_, position)) = oldest else { return false };
+    let has_gone = clients[position].upgrade().is_none_or(|client| client.evict_if_spare());
+    if has_gone {
+        clients.swap_remove(position);
+    }
+    has_gone
 }
 
 impl Client {
+    fn new(connection: Connection, spin: Duration) -> Self {
+        Self {
+            connection,
+            spare_from: Mutex::new(Instant::now() + GRACE),
+            is_evicted: false.into(),
+            spin,
+            for_request: Spinner::for_system_calls(SpinLimits::at_most(spin)),
+            for_confirmation: Spinner::for_system_calls(SpinLimits::at_most(spin)),
+        }
+    }
+
     fn evict(&self) {
         self.is_evicted.store(true, SeqCst);
         self.connection.close();
+    }
+
+    /// The lock decides between this and a request that has just arrived.
+    fn evict_if_spare(&self) -> bool {
+        let spare_from = lock(&self.spare_from);
+        let is_spare = *spare_from <= Instant::now();
+        if is_spare {
+            self.evict();
+        }
+        is_spare
     }
 
     fn keep_for(&self, time: Duration) {
@@ -148,6 +162,10 @@ impl Client {
     fn answer(&self, table: &Arc<Table>) -> Result<()> {
         let request = self.recv(&self.for_request)?;
         self.keep_for(REPLY_TIMEOUT);
+        // No reply could be sent, and the redeemer will ask again.
+        if self.is_evicted.load(SeqCst) {
+            return Err(Error::Closed);
+        }
         failpoint("token's request received");
         match protocol::read_request(&request) {
             Ok((Verb::Redeem, token)) => self.hand_over(table, &token)?,
@@ -203,5 +221,25 @@ impl Client {
             reservation.spend();
         }
         is_confirmed.then_some(()).ok_or(Error::Closed)
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::token::Terms;
+    use crate::token::format::ExporterId;
+
+    #[test]
+    fn a_request_that_arrives_with_an_eviction_is_left_for_the_redeemers_next_connection() {
+        let (table, (redeemer, connection)) = (Table::new().unwrap(), crate::pair().unwrap());
+        let (serial, secret) = table.insert(Message::default(), Terms::new());
+        let token = Token::new(ExporterId::new().unwrap(), serial, secret, "".as_ref());
+        redeemer.send(&protocol::request(Verb::Revoke, &token)).unwrap();
+        let client = Client::new(connection, Duration::ZERO);
+        // The evicting thread has yet to close the connection.
+        client.is_evicted.store(true, SeqCst);
+        assert!(matches!(client.answer(&table), Err(Error::Closed)));
+        assert_eq!(table.revoke(&token), Ok(()));
     }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use siphasher::sip128::SipHasher24;
 use storage_os::{Backoff, ForkHook, Registration, delay_fork, lock, on_fork, schedule, try_lock};
 
-use super::TokenFault::{self, Expired, Forged, Forgotten, Revoked, Spent};
+use super::TokenFault::{self, Expired, Forged, Forgotten, Orphaned, Revoked, Spent};
 use super::{Terms, Token, format};
 use crate::{Message, Result};
 
@@ -35,6 +35,8 @@ struct State {
     /// When the timer will look at `expiries`. Its tasks cannot be cancelled, so none is set twice.
     timers: BTreeSet<Instant>,
     endings: Endings,
+    /// The exporter has been dropped, though a redeemer may still have the table.
+    is_cleared: bool,
 }
 
 struct Entry {
@@ -151,7 +153,9 @@ impl Table {
 
     /// Lets go of every message.
     pub fn clear(&self) {
-        self.with_state(|state| (mem::take(&mut state.live), mem::take(&mut state.expiries)));
+        self.with_state(|state| {
+            mem::replace(state, State { is_cleared: true, ..State::default() })
+        });
     }
 }
 
@@ -161,6 +165,7 @@ impl State {
             // The timer may be late.
             Some(entry) if entry.expiry.is_some_and(|at| at <= Instant::now()) => Err(Expired),
             Some(entry) => Ok(entry),
+            None if self.is_cleared => Err(Orphaned),
             None => Err(self.endings.of(serial)),
         }
     }
@@ -243,6 +248,15 @@ impl Endings {
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_redeemer_that_still_has_the_table_of_a_dropped_exporter_finds_its_token_orphaned() {
+        let table = Table::new().unwrap();
+        let (serial, secret) = table.insert(Message::default(), Terms::new());
+        let token = Token::new(format::ExporterId::new().unwrap(), serial, secret, "".as_ref());
+        table.clear();
+        assert_eq!(table.reserve(&token).err(), Some(Orphaned));
+    }
 
     #[test]
     fn short_tokens_set_no_further_timers_for_a_long_one() {
