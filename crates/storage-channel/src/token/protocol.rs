@@ -3,7 +3,7 @@
 use storage_core::internal::{Reader, Writer};
 
 use super::Token;
-use super::TokenFault::{self, Expired, Forged, Forgotten, Revoked, Spent, Undelivered};
+use super::TokenFault::{self, Expired, Forged, Forgotten, Orphaned, Revoked, Spent, Undelivered};
 use crate::{Error, Message, Receipt, Result};
 
 /// What a request asks. The token follows it.
@@ -18,7 +18,7 @@ pub(super) const CONFIRMATION: &[u8] = &[3];
 
 /// A reply starts with this, or with one more than the position of its fault in `FAULTS`.
 const GRANTED: usize = 0;
-const FAULTS: [TokenFault; 6] = [Spent, Expired, Revoked, Forgotten, Forged, Undelivered];
+const FAULTS: [TokenFault; 7] = [Spent, Expired, Revoked, Forgotten, Forged, Undelivered, Orphaned];
 
 pub(super) fn request(verb: Verb, token: &Token) -> Message {
     Message::new([&[verb as u8], token.as_bytes()].concat(), [])
@@ -81,6 +81,7 @@ pub(super) fn error_for(fault: TokenFault, detail: &str) -> Error {
         Revoked => "a process that had it has ended it",
         Forgotten => "it ended too long ago for its exporter to know how",
         Forged => "its exporter did not make it",
+        Orphaned => "its exporter has been dropped",
         _ => detail,
     })
 }

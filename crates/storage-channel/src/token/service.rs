@@ -70,11 +70,12 @@ impl Service {
 
 impl Drop for Service {
     fn drop(&mut self) {
+        // A refused connection tells a redeemer that the tokens have ended, so they must end first.
+        self.shared.table.clear();
         self.shared.is_stopped.store(true, SeqCst);
         if self.shared.listener.wake_pollers() {
             self.acceptor.take().map(JoinHandle::join);
         }
-        self.shared.table.clear();
     }
 }
 

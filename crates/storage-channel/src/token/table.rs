@@ -248,6 +248,10 @@ impl Endings {
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
+    use crate::listener::Place;
+    use crate::token::protocol;
+    use crate::token::service::Service;
+    use crate::{Error, Options};
 
     #[test]
     fn a_redeemer_that_still_has_the_table_of_a_dropped_exporter_finds_its_token_orphaned() {
@@ -255,7 +259,24 @@ mod tests {
         let (serial, secret) = table.insert(Message::default(), Terms::new());
         let token = Token::new(format::ExporterId::new().unwrap(), serial, secret, "".as_ref());
         table.clear();
-        assert_eq!(table.reserve(&token).err(), Some(Orphaned));
+        let reply = protocol::refusal(table.reserve(&token).err().unwrap(), "");
+        let error = protocol::read_reply(reply).unwrap_err();
+        assert!(matches!(error, Error::Token { fault: Orphaned, .. }), "{error}");
+    }
+
+    #[test]
+    fn an_exporter_refuses_no_connection_while_its_tokens_can_still_be_redeemed() {
+        let (table, name) =
+            (Table::new().unwrap(), format::ExporterId::new().unwrap().socket_name());
+        let listener = Options::new().listen_abstract(&name).unwrap();
+        let service = Service::start(listener, table.clone(), Duration::ZERO).unwrap();
+        let ending = table.with_state(|_| {
+            let ending = std::thread::spawn(|| drop(service));
+            std::thread::sleep(test_support::SHORT);
+            Options::new().connect_until(Place::Abstract(&name), Duration::ZERO, false).unwrap();
+            ending
+        });
+        ending.join().unwrap();
     }
 
     #[test]

@@ -18,8 +18,8 @@ pub enum Reply {
     Refused { reason: &'static str, detail: String },
 }
 
-pub const REASONS: [&str; 6] =
-    ["spent", "expired", "revoked", "forgotten", "forged", "undelivered"];
+pub const REASONS: [&str; 7] =
+    ["spent", "expired", "revoked", "forgotten", "forged", "undelivered", "orphaned"];
 
 pub fn crc32(bytes: &[u8]) -> [u8; 4] {
     let shift = |crc: u32, _| (crc >> 1) ^ ((crc & 1) * 0xedb8_8320);

@@ -34,7 +34,8 @@ impl Worker {
         (0..self.rng.u8(1..5)).try_for_each(|_| self.enqueue(queue))?;
         // A join rightly waits for a stopped consumer's task.
         let is_any_stalled = shared.board.workers.iter().any(|it| it.is_stalled.get());
-        if queues::is_awaited(queue) && !is_any_stalled && self.rng.u8(..8) == 0 {
+        let must_join = shared.settings.plant == Some(Fault::ForgetTask);
+        if queues::is_awaited(queue) && !is_any_stalled && (must_join || self.rng.u8(..8) == 0) {
             shared.during(Activity::Join, || self.ends().join(queue))?;
         }
         Ok(())
