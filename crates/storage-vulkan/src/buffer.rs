@@ -1,5 +1,6 @@
 //! A buffer with memory of its own: allocated, exported or imported.
 
+use std::fs::File;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -216,11 +217,22 @@ fn hand_over(fd: BorrowedFd<'_>, import: impl FnOnce(i32) -> Fallible) -> Fallib
     // The driver takes the copy, so only delaying `fork` keeps it from a child.
     let _guard = storage_core::backend::delay_fork();
     // While the original is open, no new file can take over its identity.
-    let copy = fd.try_clone_to_owned().map_err(|cause| format!("dup: {cause}"))?.into_raw_fd();
+    let copy =
+        private_copy(fd).map_err(|cause| format!("copying a descriptor: {cause}"))?.into_raw_fd();
     import(copy).inspect_err(|_| {
         if identify(copy).is_some_and(|file| Some(file) == identify(fd.as_raw_fd())) {
             // SAFETY: the driver has left the descriptor to us.
             drop(unsafe { OwnedFd::from_raw_fd(copy) });
         }
     })
+}
+
+/// Mesa's software driver seeks in a memfd and then reads it, so importers must not share an offset.
+/// Only a memfd has seals, and other descriptors may not survive being opened again.
+fn private_copy(fd: BorrowedFd<'_>) -> std::io::Result<OwnedFd> {
+    if rustix::fs::fcntl_get_seals(fd).is_err() {
+        return fd.try_clone_to_owned();
+    }
+    let path = format!("/proc/thread-self/fd/{}", fd.as_raw_fd());
+    Ok(File::options().read(true).write(true).open(path)?.into())
 }

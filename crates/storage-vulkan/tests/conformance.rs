@@ -4,9 +4,11 @@
 mod support;
 
 use std::fs::{self, File};
+use std::io::{Seek, SeekFrom};
 use std::mem::ManuallyDrop;
 use std::os::fd::OwnedFd;
 use std::process::ExitCode;
+use std::thread;
 
 use ash::vk;
 use libtest_mimic::{Arguments, Completion, Trial};
@@ -79,6 +81,22 @@ fn bad_imports_are_errors_and_leak_nothing(device: Device) -> Outcome {
     Ok(())
 }
 
+/// Every descriptor of one allocation has the same file offset, in whichever process it is.
+fn an_import_is_not_disturbed_by_others(device: Device) -> Outcome {
+    const LEN: usize = 1 << 16;
+    let route = device.route(ROUTE)?;
+    let memory = backend("vulkan")?.allocate(device, LEN, None)?;
+    let mut others = File::from(route.export(&*memory, None)?.descriptors.remove(0));
+    thread::scope(|scope| {
+        let import = |_| route.import(device, LEN, route.export(&*memory, None)?).map(drop);
+        let importing = scope.spawn(move || (0..500).try_for_each(import));
+        while !importing.is_finished() {
+            let _ = others.seek(SeekFrom::End(0));
+        }
+        Ok(importing.join().expect("an import panicked")?)
+    })
+}
+
 /// Every later release must write the same, since an import compares it with its own.
 fn exports_are_as_in_wire_version_1(device: Device) -> Outcome {
     const LEN: u64 = 1 << 16;
@@ -119,9 +137,10 @@ fn misuse_is_named(device: Device) -> Outcome {
 /// Checks that need a fresh process, each with text that its failure must have, if it is to fail.
 type Check = (&'static str, fn(Device) -> Outcome, Option<&'static str>);
 
-const CHECKS: [Check; 4] = [
+const CHECKS: [Check; 5] = [
     ("the_validation_layer_is_heard", break_a_rule, Some("a process printed \"Validation Error")),
     ("bad_imports_are_errors_and_leak_nothing", bad_imports_are_errors_and_leak_nothing, None),
+    ("an_import_is_not_disturbed_by_others", an_import_is_not_disturbed_by_others, None),
     ("exports_are_as_in_wire_version_1", exports_are_as_in_wire_version_1, None),
     ("misuse_is_named", misuse_is_named, None),
 ];
