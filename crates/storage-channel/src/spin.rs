@@ -53,7 +53,8 @@ struct Record {
 impl Record {
     const MOST_DOUBLINGS: u32 = 9;
     /// Waits that come closer together than this may be slow only because they sleep. Each then
-    /// counts for one skip in `MICROS_PER_SKIP`, so that such a state ends within 16 ms.
+    /// counts for one skip in `MICROS_PER_SKIP`, so that such a state ends within 16 ms. A spin
+    /// that is longer than the default needs a longer rest, or it would take most of a shared core.
     const RAPID_MICROS: u64 = 250;
     const MICROS_PER_SKIP: u64 = 16;
 
@@ -62,10 +63,12 @@ impl Record {
         self.skips.load(Relaxed) > 0
     }
 
-    fn note_skip(&self, now: Duration) {
+    fn note_skip(&self, now: Duration, spin: Duration) {
         let now = now.as_micros() as u64;
         let gap = now.wrapping_sub(self.skipped_at.swap(now, Relaxed));
-        let count = if gap < Self::RAPID_MICROS { gap / Self::MICROS_PER_SKIP } else { 1 };
+        let length = (spin.as_micros() / SpinLimits::DEFAULT.usual.as_micros()).max(1);
+        let per_skip = Self::MICROS_PER_SKIP.saturating_mul(length.try_into().unwrap_or(u64::MAX));
+        let count = if gap < Self::RAPID_MICROS { gap / per_skip } else { 1 };
         self.skips.store(self.skips.load(Relaxed).saturating_sub(count.max(1) as u32), Relaxed);
     }
 
@@ -119,7 +122,7 @@ impl Spinner {
         if longest.is_zero() {
             return false;
         } else if record.is_backing_off() {
-            record.note_skip(self.made.elapsed());
+            record.note_skip(self.made.elapsed(), usual);
             return false;
         }
         let (mut since, mut spun) = (None, Duration::ZERO);
@@ -223,12 +226,16 @@ mod tests {
 
     #[test]
     fn a_back_off_ends_by_time_in_a_rapid_exchange_and_by_count_in_a_slow_one() {
-        let skipped_waits = |micros_apart: u64| {
+        let skipped_waits = |micros_apart: u64, spin| {
             let record = Record::default();
             (0..20).for_each(|_| record.note_failure());
             let waits = (1..).take_while(|_| record.is_backing_off());
-            waits.map(|wait| record.note_skip(Duration::from_micros(wait * micros_apart))).count()
+            waits
+                .map(|wait| record.note_skip(Duration::from_micros(wait * micros_apart), spin))
+                .count()
         };
-        assert_eq!([10, 100, 1000].map(skipped_waits), [511, 86, 511]);
+        let (usual, long) = (SpinLimits::DEFAULT.usual, Duration::from_millis(2));
+        assert_eq!([10, 100, 1000].map(|apart| skipped_waits(apart, usual)), [511, 86, 511]);
+        assert_eq!([10, 100, 1000].map(|apart| skipped_waits(apart, long)), [511; 3]);
     }
 }
