@@ -100,6 +100,7 @@ def test_other_threads_run_during_a_wait_and_close_ends_it(pipe, tmp_path):
         there.close()
         listener.close()
         assert [type(wait.exception(TIMEOUT)) for wait in waits] == [tl.ClosedError] * 2
+        assert str(waits[0].exception()) == "this end is closed"
 
 
 def count_slowly(connection):

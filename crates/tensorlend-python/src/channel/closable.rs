@@ -31,7 +31,7 @@ impl<T> Closable<T> {
     }
 }
 
-/// Names the end in place of a peer, for an end that only its own user can close.
+/// Names the end in place of a peer, for an end that its own user has closed.
 pub fn explain_closed(py: Python<'_>, error: PyErr, end: &str) -> PyErr {
     match error.is_instance_of::<ClosedError>(py) {
         true => ClosedError::new_err(format!("this {end} is closed")),

@@ -4,13 +4,14 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 use storage_channel::{Error, internal};
 use storage_os::{PerProcess, lock};
 
-use super::closable::Closable;
+use super::closable::{Closable, explain_closed};
 use super::message::Message;
 use super::object;
 use super::options::options;
@@ -39,6 +40,21 @@ impl Connection {
 
     fn passable(end: storage_channel::Connection, keywords: Option<&Bound<'_, PyDict>>) -> Self {
         Self { keywords: keywords.map(|keywords| keywords.clone().unbind()), ..Self::new(end) }
+    }
+
+    /// `blocking::wait`, which does not blame the peer if another thread closes this end.
+    #[inline]
+    fn wait<T: Send>(
+        &self,
+        py: Python<'_>,
+        timeout: Option<f64>,
+        wakes: Wakes,
+        attempt: impl Fn(Duration) -> Result<T, Error> + Sync,
+    ) -> PyResult<T> {
+        blocking::wait(py, timeout, wakes, attempt).map_err(|error| match self.end.is_closed() {
+            true => explain_closed(py, error, "end"),
+            false => error,
+        })
     }
 }
 
@@ -85,7 +101,7 @@ impl Connection {
         let message = object::encode_unless_message(obj)?;
         // At the byte capacity a send sleeps in steps, and so can miss a signal.
         let send = |slice| end.send_timeout(&message, slice);
-        let receipt = blocking::wait(py, timeout, Wakes::Mostly, send)?;
+        let receipt = self.wait(py, timeout, Wakes::Mostly, send)?;
         stats::count_sent(&receipt);
         if internal::has_unfinished_sends() {
             finish_sends_at_exit(py)?;
@@ -98,7 +114,7 @@ impl Connection {
     #[pyo3(signature = (timeout=None))]
     fn recv<'py>(&self, py: Python<'py>, timeout: Option<f64>) -> PyResult<Bound<'py, PyAny>> {
         let end = self.end.get()?;
-        deliver(py, blocking::wait(py, timeout, Wakes::OnSignal, |slice| end.recv_timeout(slice))?)
+        deliver(py, self.wait(py, timeout, Wakes::OnSignal, |slice| end.recv_timeout(slice))?)
     }
 
     /// Like `recv`, but skips to the newest object and releases those before it.
@@ -109,14 +125,14 @@ impl Connection {
         timeout: Option<f64>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let end = self.end.get()?;
-        deliver(py, blocking::wait(py, timeout, Wakes::OnSignal, |slice| end.recv_latest(slice))?)
+        deliver(py, self.wait(py, timeout, Wakes::OnSignal, |slice| end.recv_latest(slice))?)
     }
 
     /// Like `recv`, but gives the `Message` whatever its kind, without decoding it.
     #[pyo3(signature = (timeout=None))]
     fn recv_message(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Message> {
         let end = self.end.get()?;
-        let message = blocking::wait(py, timeout, Wakes::OnSignal, |slice| end.recv_timeout(slice));
+        let message = self.wait(py, timeout, Wakes::OnSignal, |slice| end.recv_timeout(slice));
         message.inspect(stats::count_received).map(Message)
     }
 
