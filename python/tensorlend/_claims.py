@@ -125,11 +125,17 @@ def wait_for(claims: Iterable[Claim]) -> None:
 
 
 def wait_to_load(path: str | os.PathLike[str]) -> None:
-    """Wait for the saves to `path`, to the file that it links to, and into it if it is a folder."""
+    """Wait for the saves to `path`, or into it if it is a folder, and to the targets of links."""
     wait_for(pending(resolve(path)))
-    if os.path.islink(path):
-        wait_for(pending(resolve(os.path.realpath(path))))
     wait_for(claim for claim in _in(os.fsdecode(path)) if claim.is_pending)
+    links = [os.fsdecode(path)] if os.path.islink(path) else []
+    with contextlib.suppress(OSError), os.scandir(os.fsdecode(path)) as entries:
+        links += [entry.path for entry in entries if entry.is_symlink()]
+    # The links of a Hugging Face snapshot all lead to one folder, which is listed once.
+    targets = [os.path.split(os.path.realpath(link)) for link in links]
+    wanted = {(folder, _digest(name)) for folder, name in targets}
+    for folder in {folder for folder, _ in targets}:
+        wait_for(it for it in _in(folder) if it.is_pending and (folder, it.target) in wanted)
 
 
 def next_for(path: str, writer_pid: int) -> Claim:

@@ -165,10 +165,11 @@ def test_two_orphaned_saves_finish_in_their_order(path):
     assert step_in(path) == 2
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "latest", "."])
+@pytest.mark.parametrize("name", ["model.safetensors", "latest", ".", "links"])
 @isolated
 def test_a_load_waits_for_a_writer_that_is_at_work(name, tmp_path, tmp_path_factory):
     (tmp_path / "latest").symlink_to(path := tmp_path / "model.safetensors")
+    (tmp_path / "links").mkdir(), (tmp_path / "links" / path.name).symlink_to(path)
     os.mkfifo(gate := tmp_path_factory.mktemp("gate") / "fifo")
     _background_saves._BOOT = f"open({str(gate)!r}).read(); {_background_saves._BOOT}"
     tlt.save_async(state(1), path)
