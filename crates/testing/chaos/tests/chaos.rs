@@ -33,10 +33,11 @@ fn assert_passes(kills: u64, arguments: &str) -> String {
 }
 
 fn assert_caught(fault: &str, words: &[&str]) {
-    // Short timeouts save time, but on a busy machine they may expire at an earlier check.
+    // Short timeouts save time, but on a busy machine they may expire at an earlier check. A
+    // fault can also trip another check first, and one seed then tends to do so again.
     let mut texts = String::new();
-    for timeout in [" --lost-after 1 --hang-after 2", ""] {
-        let (passed, text) = chaos(&format!("--kills 15 --plant {fault}{timeout}"));
+    for options in [" --lost-after 1 --hang-after 2", "", " --seed 2", " --seed 3", " --seed 4"] {
+        let (passed, text) = chaos(&format!("--kills 15 --plant {fault}{options}"));
         assert!(!passed, "{text}");
         if words.iter().all(|words| text.contains(words)) {
             return;
