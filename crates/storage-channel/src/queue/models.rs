@@ -153,6 +153,20 @@ fn an_extent_is_written_again_only_after_it_was_read() {
 }
 
 #[test]
+fn whoever_finds_a_queue_emptied_also_finds_the_task_that_was_left_open() {
+    let sweep = |queue: &Queue| {
+        queue.touch_bytes();
+        queue.order.take_all();
+    };
+    let join = |queue: &Queue| {
+        if queue.order.is_empty() {
+            queue.touch_bytes();
+        }
+    };
+    race(has_one_message, sweep, join, |queue, (), ()| assert!(queue.order.is_empty()));
+}
+
+#[test]
 fn the_last_place_goes_to_exactly_one_producer() {
     let (one, other) = (|it: &Queue| it.put(0, 1, 20, 2), |it: &Queue| it.put(1, 0, 30, 2));
     race(has_one_message, one, other, |queue, first, second| {

@@ -161,7 +161,7 @@ impl Order {
 
     /// Drops every unread message. No consumer may be left.
     pub fn take_all(&self) {
-        // Release: pairs with `head`.
+        // Release: a `join` that sees this `head` also sees the task that was left open.
         self.head.0.fetch_max(self.total(), Release);
     }
 
