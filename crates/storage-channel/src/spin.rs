@@ -137,6 +137,10 @@ impl Spinner {
                 thread::yield_now();
             }
         };
+        // A long spin on a busy core is often preempted, and the answer then comes meanwhile.
+        if let Some(since) = since.filter(|_| usual > SpinLimits::DEFAULT.usual) {
+            spun = since.elapsed();
+        }
         if spun >= usual {
             record.note_failure();
         } else if has_come {
@@ -213,6 +217,18 @@ mod tests {
         }
         note_wake();
         assert!(!gets_late_answer(&spinner));
+    }
+
+    #[test]
+    fn a_long_spin_that_is_answered_while_it_is_off_its_core_has_failed() {
+        let limit = Duration::from_millis(2);
+        let (spinner, looks) =
+            (Spinner::for_system_calls(SpinLimits::at_most(limit)), Cell::new(0));
+        spinner.spin(Duration::MAX, || {
+            let is_late = looks.replace(looks.get() + 1) > 0;
+            is_late.then(|| thread::sleep(limit)).is_some()
+        });
+        assert_eq!(spinner.usual.failures.load(Relaxed), 1);
     }
 
     #[test]
