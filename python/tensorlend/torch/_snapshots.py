@@ -32,7 +32,7 @@ def _copy_by_torch(source: torch.Tensor, pool: Pool) -> Tensor:
 
 
 def _gather(views: Mapping[str, torch.Tensor], pool: Pool) -> dict[str, Tensor]:
-    """Have torch copy what it can of `views`, which it does many times faster than `_native`."""
+    """Have torch copy `views`, which it does faster than `_native`. Give none if it cannot."""
     copies: dict[str, Tensor] = {}
 
     def copy_all() -> None:

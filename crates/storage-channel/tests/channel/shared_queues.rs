@@ -8,7 +8,6 @@ use std::thread;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 use storage_channel::{Consumer, Error, Limit, Message, Options, Producer, shared_queue};
 use storage_core::{Error as CoreError, Pool};
 use test_support::census::{MemoryWatch, this_process};
@@ -291,9 +290,7 @@ fn join_never_succeeds_for_messages_that_no_consumer_is_left_to_read() {
 
 fn join_succeeds_though_the_last_consumer_ends_just_after_its_task() {
     // On one core, the consumer does all of its work between two instructions of the producer.
-    let mut core = CpuSet::new();
-    core.set(sched_getcpu());
-    sched_setaffinity(None, &core).unwrap();
+    os::stay_on_this_core();
     for _ in 0..100 {
         let (producer, consumer) = shared_queue(None).unwrap();
         producer.send(&note("task")).unwrap();
